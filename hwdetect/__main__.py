@@ -1,0 +1,5 @@
+import sys
+
+from hwdetect.cli import main
+
+sys.exit(main())

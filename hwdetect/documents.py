@@ -1,0 +1,52 @@
+"""Reads JSON that other people wrote: any Unicode encoding, bounded depth, a known version and shape."""
+
+import json
+from typing import Any
+
+from hwdetect.model import SCHEMA
+
+MAX_DEPTH = 32
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", dict: "an object"}
+
+
+def parse_json(data: bytes | str) -> Any:
+    text = data.decode(json.detect_encoding(data)) if isinstance(data, bytes) else data
+    # Measured before parsing: how deep the parser itself can go depends on the Python version and its stack.
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    depth = 0
+    for bracket in outside_strings.encode(errors="replace").translate(None, _NOT_BRACKETS):
+        depth += 1 if bracket in b"[{" else -1
+        if depth > MAX_DEPTH:
+            raise ValueError(f"JSON nested beyond the limit of {MAX_DEPTH} levels")
+    return json.loads(text)
+
+
+def check_version(document: Any) -> None:
+    version = document.get("schema") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError(f'it has no format version: expected an object with "schema": {SCHEMA}')
+    if version > SCHEMA:
+        raise ValueError(f"its format version is {version} and this hwdetect reads up to {SCHEMA}: upgrade hwdetect")
+
+
+def check_shape(value: Any, shape: Any, where: str = "") -> None:
+    """Raise ValueError unless `value` looks like `shape`: a type, `[item]` or `{key: shape}`.
+
+    Keys may be absent, null or extra; the key `"*"` stands for all others.
+    """
+    if isinstance(shape, dict):
+        check_shape(value, dict, where)
+        for key, item in value.items():
+            inner = shape.get(key) or shape.get("*")
+            if inner and item is not None:
+                check_shape(item, inner, f"{where}.{key}" if where else key)
+    elif isinstance(shape, list):
+        if not isinstance(value, list):
+            raise ValueError(f"{where} must be a list")
+        for item in value:
+            check_shape(item, shape[0], f"{where}[]")
+    elif type(value) not in ((int, float) if shape is float else (shape,)) or (
+        shape in (int, float) and not abs(value) < 1 << 64
+    ):
+        raise ValueError(f"{where or 'the document'} must be {_NAMES[shape]}, not {str(value)[:40]!r}")

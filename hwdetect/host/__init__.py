@@ -1,0 +1,195 @@
+"""The one door to the outside: every file, variable and vendor answer comes through a `Host`."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from hwdetect.documents import check_shape
+from hwdetect.errors import InputError, describe
+from hwdetect.host.system import MAX_FILE_BYTES, System
+from hwdetect.model import Notice
+
+T = TypeVar("T")
+ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class Host:
+    """Reads a system without ever raising: what is absent is None, and what is unreadable also adds a warning."""
+
+    def __init__(self, system: System, overrides: Mapping[str, str] | None = None) -> None:
+        self.system = system
+        self.overrides = dict(overrides or {})
+        self._warnings: dict[Notice, None] = {}
+        self._answers: dict[str, Any] = {}
+
+    @property
+    def warnings(self) -> tuple[Notice, ...]:
+        return tuple(self._warnings)
+
+    def warn(self, id: str, message: str, source: str) -> None:
+        self._warnings[Notice(id, message, source)] = None
+
+    def _unreadable(self, path: str, error: OSError, expected: bool = False) -> None:
+        if expected or not isinstance(error, ABSENT):
+            self.warn("unreadable-file", f"cannot read {path}: {describe(error)}", path)
+
+    def _garbled(self, path: str, why: str) -> None:
+        self.warn("garbled-file", f"{path} is garbled: {why}", path)
+
+    def read(
+        self,
+        path: str,
+        parse: Callable[[str], T],
+        *,
+        expected: bool = False,
+        restricted: bool = False,
+        head: int | None = None,
+        newline: bool = True,
+    ) -> T | None:
+        """A text file, stripped and parsed.
+
+        `expected`: warn if it is absent. `restricted`: the kernel refuses this file in normal operation, so that
+        is no warning. `head`: only the whole lines in this many bytes. `newline`: it should end in one.
+        """
+        try:
+            data = self.system.read(path, head or MAX_FILE_BYTES + 1)
+        except OSError as error:
+            if not restricted:
+                self._unreadable(path, error, expected)
+            return None
+        if len(data) == head:
+            data = data[: data.rfind(b"\n") + 1]
+        data = data.rstrip(b"\0")
+        try:
+            if len(data) > MAX_FILE_BYTES:
+                raise ValueError(f"it is beyond the limit of {MAX_FILE_BYTES >> 20} MiB")
+            if not data or b"\0" in data:
+                raise ValueError("it is not text" if data else "it is empty")
+            value = parse(data.decode(errors="replace").lstrip("\ufeff").strip())
+        except (ValueError, LookupError) as error:
+            self._garbled(path, f"it lacks {error}" if isinstance(error, KeyError) else describe(error))
+            return None
+        if newline and not data.endswith(b"\n"):
+            self._garbled(path, "it has no final newline, so it may be cut short")
+        return value
+
+    def denies(self, path: str) -> bool:
+        try:
+            self.system.read(path, 1)
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
+
+    def raw(self, path: str, size: int) -> bytes | None:
+        try:
+            return self.system.read(path, size)
+        except OSError as error:
+            self._unreadable(path, error)
+            return None
+
+    def names(self, path: str, pattern: str = r"[^.].*") -> list[str] | None:
+        """A folder's entries that match `pattern`, with numbers in numeric order. None if it cannot be listed."""
+        try:
+            names = self.system.names(path, re.compile(pattern).fullmatch)
+        except OSError as error:
+            self._unreadable(path, error)
+            return None
+        return sorted(names, key=lambda name: (len(name), name))
+
+    def numbered(self, template: str) -> list[int]:
+        """Each N for which a path such as '/dev/neuron{}' exists."""
+        folder, _, name = template.rpartition("/")
+        before, _, after = name.partition("{}")
+        names = self.names(folder, rf"{re.escape(before)}(0|[1-9][0-9]{{0,8}}){re.escape(after)}") or ()
+        return [int(name[len(before) : len(name) - len(after)]) for name in names]
+
+    def link_name(self, path: str) -> str | None:
+        """The last part of a link's target, which may dangle."""
+        try:
+            target = self.system.link(path)
+        except OSError as error:
+            self._unreadable(path, error)
+            return None
+        if target is None:
+            self._garbled(path, "it is not a link")
+        return target and target.rstrip("/").rpartition("/")[2]
+
+    def resolve(self, path: str) -> str | None:
+        try:
+            return self.system.resolve(path)
+        except OSError as error:
+            self._unreadable(path, error)
+            return None
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.system.link(path)
+        except OSError:
+            return False
+        return True
+
+    def may_open(self, path: str, write: bool = True) -> bool | None:
+        """Whether this process could open a device node; None if there is none. It is never opened."""
+        try:
+            return self.system.may_open(path, write)
+        except PermissionError:
+            return False
+        except OSError as error:
+            self._unreadable(path, error)
+            return None
+
+    def env(self, name: str) -> str | None:
+        try:
+            value = self.system.env(name)
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError):
+                self._unreadable("/proc/self/environ", error)
+            else:
+                self._garbled("/proc/self/environ", describe(error))
+            value = self.system.env(name)  # A root reports the fault once, then answers from what it could read.
+        return self.overrides.get(name, value)
+
+    def setting(self, name: str) -> str | None:
+        """A variable that the user gave this run of hwdetect. A root, which someone else wrote, has no say."""
+        return self.overrides.get(name) or os.environ.get(name)
+
+    def ask(self, source: str, shape: dict[str, Any], **arguments: Any) -> dict[str, Any] | None:
+        """The answer of a library or command, asked at most once; see `sources`."""
+        if source not in self._answers:
+            try:
+                answer = self.system.answer(source, **arguments)
+                if answer is not None:
+                    check_shape(answer, shape)
+            except Exception as error:  # Other people's libraries and files can raise anything.
+                self.warn("source-failed", f"cannot use the answer of {source}: {describe(error)}", source)
+                answer = None
+            self._answers[source] = answer
+        return self._answers[source]  # type: ignore[no-any-return]
+
+
+def open_host(root: str | os.PathLike[str] | None = None, env: Mapping[str, str] | None = None) -> Host:
+    if root is None:
+        from hwdetect.host.live import Live
+
+        return Host(Live(), env)
+    path = os.fspath(root)
+    system: System
+    if os.path.isdir(path):
+        from hwdetect.host.root import Directory
+
+        system = Directory(path)
+    elif os.path.isfile(path):
+        from hwdetect.host.archive import Archive
+
+        system = Archive(path)
+    else:
+        why = "it is neither a folder nor a file" if os.path.exists(path) else "it does not exist"
+        raise InputError(f"cannot use {path or repr(path)} as a root: {why}")
+    if not any(map(system.is_dir, ("/proc", "/sys", "/.hwdetect"))):
+        raise InputError(f"cannot use {path} as a root: it has neither a proc nor a sys folder")
+    try:
+        system.answer("capture")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot use the capture {path}: {describe(error)}") from None
+    return Host(system, env)

@@ -1,0 +1,85 @@
+"""The raw operations that the live machine, a directory and an archive each provide."""
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from hwdetect.model import Ids
+
+MAX_FILE_BYTES = 16 << 20
+MAX_LINKS = 40
+
+
+class System(ABC):
+    """Paths are absolute. Failures are OSError, as the kernel would raise them."""
+
+    @abstractmethod
+    def read(self, path: str, size: int) -> bytes:
+        """At most `size` bytes."""
+
+    @abstractmethod
+    def names(self, path: str, wanted: Callable[[str], object]) -> list[str]: ...
+
+    @abstractmethod
+    def link(self, path: str) -> str | None:
+        """The link's target, or None if `path` is something else."""
+
+    @abstractmethod
+    def resolve(self, path: str) -> str: ...
+
+    @abstractmethod
+    def is_dir(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def may_open(self, path: str, write: bool) -> bool:
+        """Whether a device node could be opened, found out without opening it."""
+
+    @abstractmethod
+    def env(self, name: str) -> str | None: ...
+
+    @abstractmethod
+    def affinity(self) -> Ids | None:
+        """None where only /proc/self/status can tell."""
+
+    @abstractmethod
+    def answer(self, source: str, **arguments: Any) -> Any:
+        """What a module of `sources` says, or None if that source is absent."""
+
+
+def failure(number: int, path: str) -> OSError:
+    return OSError(number, os.strerror(number), path)
+
+
+def follow(path: str, link: Callable[[str], str | None]) -> str:
+    """`path` without links, where `..` and absolute targets stop at the root. The root itself is ''."""
+    real, pending, links = "", path.split("/")[::-1], 0
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            real = real.rpartition("/")[0]
+        elif name and name != ".":
+            step = f"{real}/{name}"
+            target = link(step)
+            if target is None:
+                real = step
+            elif (links := links + 1) > MAX_LINKS:
+                raise failure(errno.ELOOP, path)
+            else:
+                real = "" if target.startswith("/") else real
+                pending += target.split("/")[::-1]
+    return real
+
+
+def read_file(path: str, size: int, flags: int = 0) -> bytes:
+    """Reads to the end, because /proc and /sys report wrong sizes. A FIFO cannot block it."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | flags)
+    try:
+        chunks = []
+        while size > 0 and (chunk := os.read(descriptor, min(size, 65536))):
+            chunks.append(chunk)
+            size -= len(chunk)
+        return b"".join(chunks)
+    finally:
+        os.close(descriptor)
