@@ -1,0 +1,71 @@
+"""The chip variants: the built-in ones, then a site's file, then what the program registered."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from hwdetect.model import GIB, Capability
+from hwdetect.registry import data
+
+FILES = ("nvidia-gpus", "amd-gpus", "intel-gpus", "tpus", "npus")
+IDENTITY = ("kind", "vendor", "model", "architecture", "compute_capability", "target", "integrated")
+FIGURES = ("memory_gib", "memory_bandwidth_gb_per_s", "peak_tflops", "tensor_cores", "jax_devices", "compute_units")
+
+# A row of a data file; docs/registry.md lists its fields.
+Variant = dict[str, Any]
+
+_registered: list[Variant] = []
+
+
+class Catalog:
+    def __init__(self, additions: Sequence[Variant] = ()) -> None:
+        self.variants: dict[str, Variant] = {row["variant"]: row for name in FILES for row in data(name)["variants"]}
+        for row in additions:
+            self.variants[row["variant"]] = {**self.variants.get(row["variant"], {}), **row}
+        self._by_pci: dict[str, list[tuple[str, Variant]]] = {}
+        claims = {pci_id: row["variant"] for row in additions for pci_id in row.get("pci_ids") or ()}
+        for row in self.variants.values():
+            for pci_id in row.get("pci_ids") or ():
+                if claims.get(pci_id, row["variant"]) == row["variant"]:
+                    self._by_pci.setdefault(pci_id[:9], []).append((pci_id[9:], row))
+
+    def with_pci_id(self, pci_id: str) -> list[tuple[str, Variant]]:
+        """The variants with this 'vendor:device', each after what else it needs: ':subsystem', '/revision' or ''."""
+        return self._by_pci.get(pci_id, [])
+
+    def of_model(self, model: str) -> list[Variant]:
+        return [row for row in self.variants.values() if row.get("model") == model]
+
+
+def load_catalog(site: bool = True) -> Catalog:
+    """Raises InputError for a mistake in the site's file."""
+    path = os.environ.get("HWDETECT_REGISTRY", "").strip()
+    if not (site and path):
+        return Catalog(_registered)
+    from hwdetect.registry.site import read_site_file
+
+    return Catalog([*read_site_file(path, Catalog().variants), *_registered])
+
+
+def register(variant: str, **fields: Any) -> None:
+    """Add a variant for this process, or correct fields of a known one. The fields are those of a registry file."""
+    from hwdetect.registry.site import checked
+
+    _registered.append(checked({"variant": variant, **fields}, load_catalog().variants, "register()"))
+
+
+def shared_facts(variants: Sequence[Variant], figures: bool = True) -> dict[str, Any]:
+    """What all of `variants` agree on, under the names that `Accelerator` gives it."""
+    facts: dict[str, Any] = {}
+    for key in (*IDENTITY, "variant", "name", *FIGURES) if figures else IDENTITY:
+        values: list[Any] = [row.get(key) for row in variants]
+        if key == "peak_tflops" and values and all(values):
+            facts[key] = {kind: peak for kind, peak in values[0].items() if all(v.get(kind) == peak for v in values)}
+        elif values and values[0] is not None and values.count(values[0]) == len(values):
+            facts[key] = values[0]
+    if "memory_gib" in facts:
+        facts["memory_bytes"] = int(facts.pop("memory_gib") * GIB)
+    if "compute_capability" in facts:
+        facts["compute_capability"] = Capability.parse(facts["compute_capability"])
+        facts["target"] = facts["compute_capability"].target
+    return facts
