@@ -1,0 +1,1 @@
+"""Each module reads one subject through a `Host` and returns records."""

@@ -1,0 +1,76 @@
+"""NUMA nodes and the host's memory."""
+
+import re
+
+from hwdetect.host import Host
+from hwdetect.model import Ids, NumaNode
+from hwdetect.probes.lscpu import PORTABLE
+from hwdetect.text import natural, parse_fields, parse_list, parse_mask
+
+NODES = "/sys/devices/system/node"
+
+
+def read_nodes(host: Host, online: Ids) -> tuple[NumaNode, ...]:
+    """Empty where the kernel shows no nodes."""
+    ids, up = host.numbered(NODES + "/node{}"), set(online)
+
+    def distances(text: str) -> Ids:
+        if len(row := text.split()) != len(ids):
+            raise ValueError(f"it has {len(row)} distances for {len(ids)} nodes")
+        return tuple(map(natural, row))
+
+    nodes = []
+    for node in ids:
+        folder = f"{NODES}/node{node}"
+        cpus = host.read(f"{folder}/cpulist", parse_list)
+        if cpus is None:
+            cpus = host.read(f"{folder}/cpumap", parse_mask, expected=True) or ()
+        cpus = tuple(cpu for cpu in cpus if cpu in up or not up)
+        memory = host.read(f"{folder}/meminfo", parse_mem_total)
+        nodes.append(NumaNode(node, cpus, memory, host.read(f"{folder}/distance", distances)))
+    if overlap(nodes):
+        host.warn("numa-layout", "NUMA nodes claim the same CPUs, so the firmware's layout cannot be right", NODES)
+    return tuple(nodes)
+
+
+def overlap(nodes: list[NumaNode]) -> bool:
+    return sum(len(node.cpus) for node in nodes) != len({cpu for node in nodes for cpu in node.cpus})
+
+
+def parse_mem_total(text: str) -> int:
+    if not (found := re.search(r"MemTotal:\s+([0-9]{1,18}) kB", text)):
+        raise ValueError("it has no MemTotal line")
+    return int(found[1]) * 1024
+
+
+def mark_device_memory(host: Host, nodes: tuple[NumaNode, ...], coherent: list[str]) -> tuple[NumaNode, ...]:
+    """Marks the nodes that are GPU memory. `coherent` has the addresses of GPUs known to put it there."""
+    if all(node.cpus for node in nodes):
+        return nodes
+    gpus = "/proc/driver/nvidia/gpus"
+    named: dict[str, int | None] = dict.fromkeys(coherent)
+    for address in host.names(gpus) or ():
+        if host.exists(path := f"{gpus}/{address}/numa_status"):
+            named[address] = host.read(path, lambda text: int(parse_fields(text)["Node"]), restricted=True)
+    if all(node == -1 for node in named.values()):
+        return nodes
+    # Under MIG the file cannot be read, and a container sees only its own GPUs' files. Each GPU also
+    # brings empty nodes for its MIG instances.
+    unnamed = None in named.values()
+    return tuple(
+        node._replace(kind="device")
+        if not node.cpus and (unnamed or node.id in named.values() or node.memory_bytes == 0)
+        else node
+        for node in nodes
+    )
+
+
+def host_memory(host: Host, nodes: tuple[NumaNode, ...]) -> tuple[int | None, str]:
+    """The host's own memory, without the GPU memory that the kernel adds to MemTotal, and its source."""
+    sizes = [node.memory_bytes for node in nodes if node.kind == "host"]
+    by_node = sum(filter(None, sizes)) if sizes and None not in sizes else None
+    if len(sizes) < len(nodes):
+        return by_node, "the sum of the NUMA nodes that are not GPU memory"
+    if total := host.read("/proc/meminfo", parse_mem_total):
+        return total, "/proc/meminfo"
+    return (by_node, NODES) if by_node else ((host.ask("portable", PORTABLE) or {}).get("memory_bytes"), "psutil")

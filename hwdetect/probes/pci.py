@@ -1,0 +1,125 @@
+"""The PCI bus: which functions could be accelerators, and where each one sits."""
+
+import re
+from typing import Any, NamedTuple
+
+from hwdetect.host import Host
+from hwdetect.model import NumaNode, Pcie
+from hwdetect.probes.numa import overlap
+from hwdetect.text import natural, parse_list, parse_mask
+
+DEVICES = "/sys/bus/pci/devices"
+ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+# Storage, network, audio, bridge and serial-bus classes. Accelerators turn up in most of the others.
+OTHER_CLASSES = ("01", "02", "0403", "06", "0c")
+
+
+class Function(NamedTuple):
+    address: str
+    id: str  # 'vendor:device'
+    cls: str  # Class and subclass, as four hex digits.
+
+    @property
+    def folder(self) -> str:
+        return f"{DEVICES}/{self.address}"
+
+
+def address_key(address: str) -> tuple[int, ...]:
+    return tuple(int(part, 16) for part in address.replace(".", ":").split(":"))
+
+
+def normal_address(text: str) -> str | None:
+    """NVML's '0000000F:01:00.0' as sysfs spells it, '000f:01:00.0'."""
+    if not re.fullmatch(ADDRESS, text := text.strip().lower()):
+        return None
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*address_key(text))
+
+
+def read_hex(host: Host, path: str, digits: int, expected: bool = False) -> str | None:
+    def parse(text: str) -> str:
+        if not re.fullmatch(rf"0x[0-9a-f]{{{digits}}}", text := text.lower()):
+            raise ValueError(f"{text[:20]!r} is not a number of {digits} hex digits")
+        return text[2:]
+
+    return host.read(path, parse, expected=expected)
+
+
+def read_functions(host: Host) -> list[Function]:
+    """The functions that could be accelerators, in bus order."""
+    functions = []
+    for address in sorted(host.names(DEVICES, ADDRESS) or (), key=address_key):
+        folder = f"{DEVICES}/{address}"
+        cls = read_hex(host, f"{folder}/class", 6, expected=True)
+        if cls and cls.startswith(OTHER_CLASSES):
+            continue
+        vendor, device = (read_hex(host, f"{folder}/{name}", 4, expected=True) for name in ("vendor", "device"))
+        if not (cls and vendor and device) and (alias := host.read(f"{folder}/modalias", _parse_modalias)):
+            vendor, device, cls = alias
+        if vendor:
+            functions.append(Function(address, f"{vendor}:{device or ''}", (cls or "")[:4]))
+    return functions
+
+
+def _parse_modalias(text: str) -> tuple[str, str, str]:
+    if not (found := re.fullmatch(r"pci:v0000(\w{4})d0000(\w{4})sv\w{8}sd\w{8}bc(\w\w)sc(\w\w)i\w\w", text.lower())):
+        raise ValueError(f"{text[:40]!r} is not a PCI alias")
+    return found[1], found[2], found[3] + found[4]
+
+
+def read_width(host: Host, path: str) -> int | None:
+    width = host.read(path, natural, restricted=True)  # A function without a link refuses to be read.
+    return width if width and width <= 32 else None  # Emulated links say 0, 63 or 255.
+
+
+def is_off_the_bus(host: Host, address: str) -> bool:
+    """A device that no longer answers reads as all ones. A virtual function does so only in its first four bytes."""
+    return host.raw(f"{DEVICES}/{address}/config", 16) == b"\xff" * 16
+
+
+class Locator:
+    """Says where a PCI function sits: its bridges, its link, its NUMA node and the CPUs beside it."""
+
+    def __init__(self, host: Host, nodes: tuple[NumaNode, ...]) -> None:
+        self._host = host
+        self._nodes = {node.id: node for node in nodes}
+        self._with_cpus = [] if overlap(list(nodes)) else [node for node in nodes if node.cpus]
+        self.several_nodes = len(self._with_cpus) > 1
+
+    def bridges(self, address: str) -> tuple[str, ...] | None:
+        parts = (self._host.resolve(f"{DEVICES}/{address}") or "").split("/")[:-1]
+        top = next((i for i, part in enumerate(parts) if part.startswith("pci") and ":" in part), None)
+        # Intel VMD nests a second host bridge inside the first; only the addresses below the top one count.
+        return None if top is None else (parts[top], *(p for p in parts[top + 1 :] if re.fullmatch(ADDRESS, p)))
+
+    def link(self, address: str) -> Pcie:
+        folder = f"{DEVICES}/{address}"
+        return Pcie(*(read_width(self._host, f"{folder}/{name}_link_width") for name in ("current", "max")))
+
+    def locality(self, address: str | None) -> tuple[dict[str, Any], str]:
+        """`numa_node` and `cpus`, and their source."""
+        folder = f"{DEVICES}/{address}"
+        stated = self._host.read(f"{folder}/numa_node", self._parse_node) if address else None
+        if stated is not None:
+            return self.at(stated), f"{folder}/numa_node"
+        if len(self._with_cpus) == 1:
+            return self.at(self._with_cpus[0].id), "the only NUMA node with CPUs"
+        if address and self._with_cpus:
+            near = self._host.read(f"{folder}/local_cpulist", parse_list)
+            near = near or self._host.read(f"{folder}/local_cpus", parse_mask)
+            nodes = [node for node in self._with_cpus if not set(node.cpus).isdisjoint(near or ())]
+            if len(nodes) == 1:
+                return self.at(nodes[0].id), f"the local CPUs in {folder}"
+        return {}, "the kernel names no node for it" if address else "it cannot be tied to a PCI address"
+
+    def at(self, node: int) -> dict[str, Any]:
+        return {"numa_node": node, "cpus": self._nodes[node].cpus if node in self._nodes else None}
+
+    def only_node_among(self, ids: list[int]) -> int | None:
+        nodes = [node.id for node in self._with_cpus if node.id in ids]
+        return nodes[0] if len(nodes) == 1 else None
+
+    def _parse_node(self, text: str) -> int | None:
+        node = None if text == "-1" else natural(text)
+        if node is not None and self._nodes and node not in self._nodes:
+            raise ValueError(f"it names node {node}, which does not exist")
+        return node

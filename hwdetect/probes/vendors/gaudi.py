@@ -1,0 +1,41 @@
+"""Intel Gaudi. Its mask counts module ids, which follow neither the bus nor the node numbers."""
+
+from hwdetect.probes.masks import Grammar, visible
+from hwdetect.probes.pci import Function
+from hwdetect.probes.vendors.common import Found, Survey, in_state
+from hwdetect.text import natural
+
+MODULES = Grammar("HABANA_VISIBLE_MODULES")
+CLASSES = (("/sys/class/habanalabs", r"hl\d+", "/dev"), ("/sys/class/accel", r"accel\d+", "/dev/accel"))
+FAULTS = ("disabled", "malfunction", "needs reset")
+
+
+def probe(survey: Survey, functions: list[Function]) -> Found:
+    host = survey.host
+    # Some drivers put the entry under /sys/devices/virtual, so its address file counts before its link.
+    entries = {
+        address: (f"{folder}/{name}", f"{nodes}/{name}")
+        for folder, pattern, nodes in CLASSES
+        for address_file in ("pci_addr", "device/pci_addr")
+        for address, name in survey.class_devices(folder, pattern, address_file).items()
+    }
+    devices, modules = [], {}
+    for function in functions:
+        card = survey.card(function, "npu", "intel")
+        broken = survey.broken(card, function, ("habanalabs",))
+        if broken or function.address not in entries:
+            devices.append(broken or survey.no_node(card, "/sys/class/accel"))
+            continue
+        entry, node = entries[function.address]
+        files = entry if host.exists(f"{entry}/pci_addr") else f"{entry}/device"
+        modules[card.id] = host.read(f"{files}/module_id", natural)
+        card = survey.grant(card, node)
+        if (status := host.read(f"{files}/status", str.lower)) in FAULTS:
+            card = in_state(card, "failed", f"the driver says: {status}", f"{files}/status")
+        devices.append(card)
+    numbers = {module: [d.id] for d in visible(devices) if (module := modules.get(d.id)) is not None}
+    if survey.for_job and host.env(MODULES.variable) and len(numbers) < len(visible(devices)):
+        unsure = {device.id for device in visible(devices)} - {ids[0] for ids in numbers.values()}
+        reason = "its module id cannot be read"
+        devices = [in_state(d, "unknown", reason, MODULES.variable) if d.id in unsure else d for d in devices]
+    return Found(survey.mask(MODULES, devices, numbers), survey.module_version("habanalabs"))
