@@ -1,0 +1,1 @@
+"""Puts each rank beside its accelerator: `launchers` say who we are, `planner` where, and `kernel` makes it so."""
