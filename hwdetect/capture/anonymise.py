@@ -1,0 +1,133 @@
+"""Removes what identifies a host, its user or its devices from a recording, and keeps every relation between them."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable
+
+from hwdetect.checks.pci_evidence import ACS, extended_capabilities
+from hwdetect.host import Host
+from hwdetect.host.recording import Recording
+from hwdetect.model import Machine
+from hwdetect.probes.limits import read_mounts
+from hwdetect.probes.tpu_slice import parse_tpu_env
+from hwdetect.probes.vendors.common import pci_ids_names
+
+CPUINFO_KEYS = r"(?i:processor|model name|cpu|uarch|isa|flags|features|vendor_id|cpu (implementer|part))\s*:"
+LSCPU_KEYS = r"\s*(Architecture|CPU\(s\)|On-line|Vendor ID|Model name|Thread|Core|Socket|NUMA|L[123])"
+
+
+def _lines(pattern: str) -> Callable[[str], str]:
+    return lambda text: "".join(line for line in text.splitlines(True) if re.match(pattern, line))
+
+
+class Anonymiser:
+    def __init__(self, recording: Recording, machine: Machine) -> None:
+        self.recording = recording
+        self._machine = machine
+        self._salt = os.urandom(16)
+        self._hostname = f"host-{self._salt[:3].hex()}"
+        self._cgroups = [m.point for m in read_mounts(Host(recording)) if m.kind in ("cgroup", "cgroup2")]
+        # Group names hold pod, container, job and user ids.
+        listing = recording.files.get("/proc/self/cgroup", b"").decode(errors="replace")
+        parts = [part for line in listing.splitlines() for part in line.split(":", 2)[-1].split("/")]
+        self._groups = {part: f"group{n}" for n, part in enumerate(dict.fromkeys(parts)) if part not in ("", "..")}
+        self._filters: dict[str, Callable[[str], str]] = {
+            "/proc/sys/kernel/hostname": lambda _: f"{self._hostname}\n",
+            "/proc/cpuinfo": _lines(rf"\s*$|{CPUINFO_KEYS}"),
+            "/proc/self/status": _lines(r"(Cpus_allowed|Mems_allowed|CapEff)"),
+            "/proc/self/cgroup": lambda text: re.sub(
+                r"(?m)^([^:]*:[^:]*:)(.*)", lambda m: m[1] + self._group(m[2]), text
+            ),
+            "/proc/self/mountinfo": self._mounts,
+            "/proc/mounts": self._mounts,
+            "/proc/driver/nvidia/version": lambda text: re.sub(r"\(\S*@\S*\)", "(builder)", text),
+            "/.hwdetect/uname.json": self._answer("hostname", lambda _: self._hostname),
+            "/.hwdetect/lscpu.json": self._answer("summary", _lines(LSCPU_KEYS)),
+            "/.hwdetect/metadata.json": self._answer("tpu-env", _tpu_env),
+            "/.hwdetect/holders.json": lambda text: re.sub(r'("name": )".*"', r'\1"process"', text),
+        }
+
+    def path(self, path: str) -> str:
+        for point in self._cgroups:
+            if path.startswith(f"{point}/"):
+                return point + self._group(path[len(point) :])
+        return self._text(path)
+
+    def contents(self, path: str, data: bytes) -> bytes:
+        name = path.rpartition("/")[2]
+        if name == "config":
+            return _config(data)
+        if name == "pci.ids":
+            return self._pci_ids(data)
+        keep = _tpu_env if name == "tpu-env" else self._filters.get(path, str)
+        return self._text(keep(data.decode(errors="surrogateescape"))).encode(errors="surrogateescape")
+
+    def _text(self, text: str) -> str:
+        text = re.sub(r"(?i)\b(GPU-|MIG-)([0-9a-f][0-9a-f-]*)(?![g-z])", lambda m: m[1] + self._hex(m[2]), text)
+        text = re.sub(r"\b(enx|wlx)([0-9a-f]{12})", lambda m: m[1] + self._hex(m[2]), text)  # Named after the MAC.
+        text = re.sub(r"(?m)^(unique_id |hive_id )([1-9][0-9]*)", lambda m: m[1] + self._kfd_id(int(m[2])), text)
+        return re.sub(r"(/home/|/Users/)(?!tpu-runtime\b)[^/:\s\0\"]+", r"\1user", text)  # In error messages.
+
+    def _hex(self, digits: str) -> str:
+        """Each digit depends only on those up to it, so a prefix in a mask still names the same device."""
+        digits = digits.lower()
+
+        def shifted(end: int) -> str:
+            shift = hashlib.sha256(self._salt + digits[:end].encode()).digest()[0]
+            return f"{(int(digits[end], 16) + 1 + shift % 15) % 16:x}"
+
+        return "".join("-" if digit == "-" else shifted(end) for end, digit in enumerate(digits[:64]))
+
+    def _kfd_id(self, number: int) -> str:
+        return str(int(self._hex(f"{number:016x}"), 16))
+
+    def _group(self, path: str) -> str:
+        return "/".join(self._groups.get(part, part) for part in path.split("/"))
+
+    def _mounts(self, text: str) -> str:
+        """Only the cgroup mounts and /dev/shm are ever looked at."""
+        kept = []
+        for line in text.splitlines():
+            fields = line.split(" ")
+            point = 4 if "-" in fields else 1
+            if len(fields) > 3 + (point == 4) and (fields[point] == "/dev/shm" or {"cgroup", "cgroup2"} & set(fields)):
+                if point == 4:
+                    fields[3] = "/" if fields[4] == "/dev/shm" else self._group(fields[3])
+                fields[-2 if point == 4 else 0] = "none"
+                kept.append(re.sub(r",(release_agent|context|uid|gid)=(\"[^\"]*\"|[^, ]*)", "", " ".join(fields)))
+        return "\n".join(kept or ["1 1 0:1 / /proc rw - proc proc rw"]) + "\n"
+
+    def _pci_ids(self, data: bytes) -> bytes:
+        ids = {device.pci_id for device in self._machine.accelerators if device.pci_id}
+        vendors: dict[str, str] = {}
+        for pci_id in sorted(ids):
+            if names := pci_ids_names(data, pci_id):
+                vendors[pci_id[:4]] = (
+                    vendors.get(pci_id[:4], f"{pci_id[:4]}  {names[0]}\n") + f"\t{pci_id[5:]}  {names[1]}\n"
+                )
+        return "".join(vendors.values()).encode()
+
+    @staticmethod
+    def _answer(key: str, change: Callable[[str], str]) -> Callable[[str], str]:
+        def edit(text: str) -> str:
+            answer = json.loads(text)
+            if isinstance(answer.get(key), str):
+                answer[key] = change(answer[key])
+            return json.dumps(answer, indent=1) + "\n"
+
+        return edit
+
+
+def _tpu_env(text: str) -> str:
+    return "".join(f"{key}: '{value}'\n" for key, value in parse_tpu_env(text).items()) or "\n"
+
+
+def _config(data: bytes) -> bytes:
+    """Keeps the identity, the list of extended capabilities and ACS. One of the others is the serial number."""
+    kept = bytearray(data[:16].ljust(len(data), b"\0"))
+    for offset, id in extended_capabilities(data):
+        end = offset + (8 if id == ACS else 4)
+        kept[offset:end] = data[offset:end]
+    return bytes(kept)

@@ -1,0 +1,57 @@
+"""Check this node and this job's limits. Exits 1 if a check fails."""
+
+from collections import Counter
+
+from hwdetect.checks import CHECKS, Diagnosis, diagnose
+from hwdetect.cli.shared import Arguments, Parser, add_slice_option, checked, host_of, options_of, print_json, word
+
+STYLES = {"fail": "bold red", "warn": "bold yellow", "info": "cyan", "ok": "green", "skip": "dim"}
+OWNERS = {"script": "the job script", "pod": "the pod or container spec", "host": "the host's administrator"}
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--only", type=_ids, action="extend", metavar="IDS", help="run only these checks")
+    parser.add_argument("--ignore", type=_ids, action="extend", metavar="IDS", default=[], help="leave these out")
+    parser.add_argument("--strict", action="store_true", help="warnings fail too")
+    add_slice_option(parser)
+
+
+@checked
+def _ids(text: str) -> list[str]:
+    ids, known = [word(id) for id in text.split(",")], [check.id for check in CHECKS]
+    if unknown := [id for id in ids if id not in known]:
+        raise ValueError(f"there is no check {unknown[0]!r}; there are {', '.join(known)}")
+    return ids
+
+
+def main(arguments: Arguments) -> int:
+    checks = [c for c in CHECKS if c.id in (arguments.only or [c.id]) and c.id not in arguments.ignore]
+    diagnosis = diagnose(host_of(arguments), options_of(arguments), checks)
+    if arguments.json:
+        print_json(diagnosis.to_dict())
+    else:
+        _show(diagnosis)
+    failing = ("fail", "warn") if arguments.strict else ("fail",)
+    return int(any(finding.status in failing for finding in diagnosis.checks))
+
+
+def _show(diagnosis: Diagnosis) -> None:
+    from hwdetect.output.report import grouped
+    from hwdetect.output.terminal import Part, Terminal, line
+
+    rows: list[tuple[Part, Part]] = []
+    for finding in sorted(diagnosis.checks, key=lambda finding: list(STYLES).index(finding.status)):
+        if finding.status != "skip":
+            rows.append(((finding.status, STYLES[finding.status]), line((finding.id, "bold"), f": {finding.message}")))
+        if finding.fix and finding.owner:
+            rows += [
+                ("", f"Effect: {finding.effect}"),
+                ("", f"Fix, for {OWNERS[finding.owner]}: {finding.fix}"),
+                ("", ""),
+            ]
+    for group in grouped((finding for finding in diagnosis.checks if finding.status == "skip"), lambda f: f.message):
+        rows.append((("skip", "dim"), (f"{', '.join(finding.id for finding in group)}: {group[0].message}", "dim")))
+    terminal, counts = Terminal(), Counter[str](finding.status for finding in diagnosis.checks)
+    terminal.rows(rows)
+    print()
+    terminal.prose(", ".join(f"{counts[status]} {status}" for status in STYLES))

@@ -1,0 +1,58 @@
+"""Show where each local rank would run, and why."""
+
+from hwdetect.cli.placement_options import add_placement_options, describe_memory, positive
+from hwdetect.cli.shared import Arguments, Parser, host_of, options_of, print_json
+from hwdetect.detection import examine
+from hwdetect.pinning.planner import Plan, plan
+from hwdetect.text import format_list, some
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--ranks", type=positive, metavar="N", help="local ranks (default: one for each device)")
+    add_placement_options(parser)
+
+
+def main(arguments: Arguments) -> int:
+    result = plan(
+        examine(host_of(arguments), options_of(arguments)._replace(purpose="pinning")),
+        arguments.ranks,
+        cpus=arguments.cpus,
+        memory=arguments.memory,
+        devices=arguments.device,
+        devices_per_rank=arguments.devices_per_rank,
+        threads=arguments.threads,
+    )
+    if arguments.json:
+        print_json(result.to_dict())
+    else:
+        _show(result)
+    return 0
+
+
+def _show(result: Plan) -> None:
+    from hwdetect.output.report import grouped
+    from hwdetect.output.terminal import Terminal
+
+    terminal = Terminal()
+    terminal.table(
+        ("Rank", "Device", "CPUs", "Memory", "Threads", "NIC"),
+        (
+            (
+                str(r.rank),
+                some(r.devices, 2) or "-",
+                format_list(r.cpus),
+                describe_memory(r.memory),
+                str(r.threads),
+                r.nic or "-",
+            )
+            for r in result.ranks
+        ),
+    )
+    print()
+    reasons = grouped(result.ranks, lambda rank: rank.reason)
+    terminal.rows(
+        [
+            *((f"Rank {format_list(rank.rank or 0 for rank in group)}"[:24], group[0].reason) for group in reasons),
+            *(("Warning", (warning.message, "yellow")) for warning in result.warnings),
+        ]
+    )

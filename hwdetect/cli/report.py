@@ -1,0 +1,21 @@
+"""Show the accelerators, CPUs and memory that this job really has."""
+
+from hwdetect.cli.shared import Arguments, Parser, add_slice_option, host_of, options_of, print_json
+from hwdetect.detection import examine
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--explain", action="store_true", help="show where each fact came from")
+    parser.add_argument("--jax", action="store_true", help="also ask JAX, which briefly claims the devices")
+    add_slice_option(parser)
+
+
+def main(arguments: Arguments) -> int:
+    machine = examine(host_of(arguments), options_of(arguments))
+    if arguments.json:
+        print_json(machine.to_dict(arguments.explain))
+    else:
+        from hwdetect.output.report import show_report
+
+        show_report(machine, arguments.explain)
+    return 0

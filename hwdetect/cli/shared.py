@@ -1,0 +1,99 @@
+"""The options and the plain output that all commands share."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from hwdetect.errors import InputError
+from hwdetect.host import Host, open_host
+from hwdetect.options import NVML_MODES, SCOPES, Options
+from hwdetect.text import printable
+
+T = TypeVar("T")
+Arguments = argparse.Namespace
+VALUE_OPTIONS = ("--root", "--env", "--nvml", "--scope")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str | None, description: str | None, epilog: str | None) -> None:
+        super().__init__(
+            prog=f"hwdetect {command or ''}".strip(),
+            description=description,
+            epilog=epilog,
+            allow_abbrev=False,  # An abbreviation would break when a later release adds a flag.
+            # With a width, argparse does not import shutil and its compressors.
+            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=80),
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def add_shared_options(parser: Parser) -> None:
+    add = parser.add_argument_group("shared options").add_argument
+    add("--json", action="store_true", help="print JSON")
+    add("--root", metavar="PATH", help="read a folder or capture instead of this machine")
+    add("--env", metavar="NAME=VALUE", type=_assignment, action="append", default=[], help="as if this were set")
+    add("--nvml", type=word, choices=NVML_MODES, default="auto", help="when to ask NVML (default: auto)")
+    add("--scope", type=word, choices=SCOPES, default="job", help="host ignores this process's grant and limits")
+
+
+def add_slice_option(parser: Parser) -> None:
+    parser.add_argument("--metadata", action="store_true", help="ask the metadata server for the TPU slice")
+
+
+def word(text: str) -> str:
+    return text.strip().lower()
+
+
+def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """An option's type whose own message reaches the user."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+@checked
+def seconds(text: str) -> float:
+    if not 0 < float(text) < 1e7:
+        raise ValueError(f"{text} is not a number of seconds above zero")
+    return float(text)
+
+
+@checked
+def _assignment(text: str) -> tuple[str, str]:
+    name, found, value = text.partition("=")
+    if not (found and name.strip()):
+        raise ValueError(f"{text!r} is not NAME=VALUE")
+    return name.strip(), value
+
+
+def host_of(arguments: Arguments) -> Host:
+    return open_host(arguments.root, dict(arguments.env))
+
+
+def options_of(arguments: Arguments) -> Options:
+    return Options(
+        arguments.nvml, arguments.scope, getattr(arguments, "jax", False), getattr(arguments, "metadata", False)
+    )
+
+
+def print_json(document: Any) -> None:
+    """Indented for a terminal; otherwise one line in one write, so that many hosts can share a pipe."""
+    text = json.dumps(document, indent=2) if sys.stdout.isatty() else json.dumps(document, separators=(",", ":"))
+    sys.stdout.write(text + "\n")
+
+
+def say(message: str) -> None:
+    """One line on stderr. A closed or broken stderr must not stop a launch."""
+    with contextlib.suppress(OSError, AttributeError):
+        sys.stderr.write(f"hwdetect: {printable(message)}\n")
+        sys.stderr.flush()

@@ -1,0 +1,1 @@
+"""Turns results into what people and other systems read."""
