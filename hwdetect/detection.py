@@ -12,7 +12,7 @@ from hwdetect.probes import lscpu, numa, vendors
 from hwdetect.probes.cpu import read_cpu, read_hostname
 from hwdetect.probes.limits import Limits, read_limits
 from hwdetect.probes.nic import read_nics
-from hwdetect.probes.pci import Locator, address_key, read_functions
+from hwdetect.probes.pci import Function, Locator, address_key, read_functions
 from hwdetect.probes.vendors.common import Found, Survey
 from hwdetect.registry.catalog import Catalog, load_catalog
 from hwdetect.text import some
@@ -48,7 +48,7 @@ def examine(host: Host, options: Options) -> Machine:
     devices, drivers = _accelerators(Survey(host, catalog, locator, options))
     coherent = [device.pci for device in devices if device.pci and device.model in COHERENT_MODELS]
     nodes = guarded(host, "numa", nodes, numa.mark_device_memory, host, nodes, coherent)
-    total, source = guarded(host, "memory", (None, "a failed probe"), numa.host_memory, host, nodes)
+    total, source = numa.host_memory(host, nodes)
     sources = {"total_bytes": source, "limit_bytes": limits.sources.get("limit_bytes", "no cgroup limit")}
     machine = Machine(
         hostname=read_hostname(host),
@@ -101,7 +101,9 @@ def _accelerators(survey: Survey) -> tuple[tuple[Accelerator, ...], dict[str, st
     host = survey.host
     devices: list[Accelerator] = []
     drivers: dict[str, str | None] = {}
-    for name, functions in guarded(host, "pci", {}, lambda: vendors.assign(survey, read_functions(host))).items():
+    work: dict[str, list[Function]] = {}
+    work = guarded(host, "pci", work, lambda: vendors.assign(survey, read_functions(host)))
+    for name, functions in work.items():
         probe = __import__(f"{vendors.__name__}.{name}", fromlist=["probe"]).probe
         found = guarded(host, name, Found([]), probe, survey, functions)
         devices += found.devices

@@ -50,7 +50,8 @@ def device_visibility(e: Evidence) -> Verdict:
         if name in ("HABANA_VISIBLE_MODULES", "NEURON_RT_VISIBLE_CORES", "FURIOSA_DEVICES"):
             fix = f"Correct {name}, which does not count devices from 0, or unset it."
         else:
-            fix = f"{'The container renumbers its devices from 0: use' if renumbered else 'Use'} {numbers} in {name}, or unset it."
+            use = "The container renumbers its devices from 0: use" if renumbered else "Use"
+            fix = f"{use} {numbers} in {name}, or unset it."
         detail = "".join(f"; {fault.message.partition(': ')[2]}" for fault in faults[:2])
         return Verdict("warn" if e.usable() else "fail", message + detail, fix, "script")
     if e.usable():

@@ -9,8 +9,7 @@ import time
 
 from hwdetect.agent import Agent
 from hwdetect.checks import diagnose
-from hwdetect.cli.placement_options import positive
-from hwdetect.cli.shared import Arguments, Parser, add_slice_option, host_of, options_of, say, seconds
+from hwdetect.cli.shared import Arguments, Parser, add_slice_option, host_of, options_of, positive, say, seconds
 from hwdetect.errors import InputError
 from hwdetect.model import SCHEMA
 

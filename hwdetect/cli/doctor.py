@@ -6,7 +6,7 @@ from hwdetect.checks import CHECKS, Diagnosis, diagnose
 from hwdetect.cli.shared import Arguments, Parser, add_slice_option, checked, host_of, options_of, print_json, word
 
 STYLES = {"fail": "bold red", "warn": "bold yellow", "info": "cyan", "ok": "green", "skip": "dim"}
-OWNERS = {"script": "the job script", "pod": "the pod or container spec", "host": "the host's administrator"}
+OWNERS = {"script": "in the job script", "pod": "in the pod or container spec", "host": "on the host"}
 
 
 def add_arguments(parser: Parser) -> None:
@@ -40,17 +40,16 @@ def _show(diagnosis: Diagnosis) -> None:
     from hwdetect.output.terminal import Part, Terminal, line
 
     rows: list[tuple[Part, Part]] = []
-    for finding in sorted(diagnosis.checks, key=lambda finding: list(STYLES).index(finding.status)):
-        if finding.status != "skip":
-            rows.append(((finding.status, STYLES[finding.status]), line((finding.id, "bold"), f": {finding.message}")))
-        if finding.fix and finding.owner:
-            rows += [
-                ("", f"Effect: {finding.effect}"),
-                ("", f"Fix, for {OWNERS[finding.owner]}: {finding.fix}"),
-                ("", ""),
-            ]
     for group in grouped((finding for finding in diagnosis.checks if finding.status == "skip"), lambda f: f.message):
         rows.append((("skip", "dim"), (f"{', '.join(finding.id for finding in group)}: {group[0].message}", "dim")))
+    # The worst comes last, where it stays on the screen.
+    for finding in sorted(diagnosis.checks, key=lambda finding: -list(STYLES).index(finding.status)):
+        if finding.fix:
+            rows.append(("", ""))
+        if finding.status != "skip":
+            rows.append(((finding.status, STYLES[finding.status]), line((finding.id, "bold"), f": {finding.message}")))
+        if finding.owner:
+            rows += [("", f"Effect: {finding.effect}"), ("", f"Fix ({OWNERS[finding.owner]}): {finding.fix}")]
     terminal, counts = Terminal(), Counter[str](finding.status for finding in diagnosis.checks)
     terminal.rows(rows)
     print()

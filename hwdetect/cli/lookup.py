@@ -54,7 +54,8 @@ def _show(entry: Entry) -> None:
     memory = entry.memory_bytes and format_size(entry.memory_bytes)
     capability = entry.compute_capability and f"capability {entry.compute_capability}"
     rows = [
-        (entry.name if len(entry.name) < 16 else "Device", entry.description),
+        ("Name", entry.name),
+        ("Hardware", entry.description),
         (
             "Model",
             ", ".join(

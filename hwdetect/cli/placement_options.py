@@ -1,9 +1,9 @@
 """The options that `plan` and `run` share, and a placement in words."""
 
-from hwdetect.cli.shared import Parser, checked, word
+from hwdetect.cli.shared import Parser, positive, word
 from hwdetect.pinning.memory import POLICIES, MemoryPolicy
 from hwdetect.pinning.planner import CPU_MODES
-from hwdetect.text import format_list, natural
+from hwdetect.text import format_list
 
 
 def add_placement_options(parser: Parser) -> None:
@@ -19,13 +19,6 @@ def add_placement_options(parser: Parser) -> None:
     add("--device", type=lambda text: text.split(","), action="extend", metavar="LIST", help="indices, UUIDs or ids")
     add("--devices-per-rank", type=positive, metavar="N")
     add("--threads", type=_threads, metavar="auto|N", help="also set OMP_NUM_THREADS and its kin")
-
-
-@checked
-def positive(text: str) -> int:
-    if not (number := natural(text)):
-        raise ValueError("it must be at least 1")
-    return number
 
 
 def _threads(text: str) -> int | str:

@@ -1,7 +1,7 @@
 """Show where each local rank would run, and why."""
 
-from hwdetect.cli.placement_options import add_placement_options, describe_memory, positive
-from hwdetect.cli.shared import Arguments, Parser, host_of, options_of, print_json
+from hwdetect.cli.placement_options import add_placement_options, describe_memory
+from hwdetect.cli.shared import Arguments, Parser, host_of, options_of, positive, print_json
 from hwdetect.detection import examine
 from hwdetect.pinning.planner import Plan, plan
 from hwdetect.text import format_list, some

@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import json
+import os
+import stat
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -10,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from hwdetect.errors import InputError
 from hwdetect.host import Host, open_host
 from hwdetect.options import NVML_MODES, SCOPES, Options
-from hwdetect.text import printable
+from hwdetect.text import natural, printable
 
 T = TypeVar("T")
 Arguments = argparse.Namespace
@@ -62,6 +64,13 @@ def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 
 @checked
+def positive(text: str) -> int:
+    if not (number := natural(text)):
+        raise ValueError("it must be at least 1")
+    return number
+
+
+@checked
 def seconds(text: str) -> float:
     if not 0 < float(text) < 1e7:
         raise ValueError(f"{text} is not a number of seconds above zero")
@@ -87,9 +96,26 @@ def options_of(arguments: Arguments) -> Options:
 
 
 def print_json(document: Any) -> None:
-    """Indented for a terminal; otherwise one line in one write, so that many hosts can share a pipe."""
-    text = json.dumps(document, indent=2) if sys.stdout.isatty() else json.dumps(document, separators=(",", ":"))
-    sys.stdout.write(text + "\n")
+    """Indented for a terminal; otherwise in a form that lets many hosts share one pipe."""
+    task = os.environ.get("SLURM_PROCID", "")
+    if sys.stdout.isatty():
+        sys.stdout.write(json.dumps(document, indent=2) + "\n")
+    elif task.isdecimal() and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        from hwdetect.srun import tagged_lines
+
+        sys.stdout.write(tagged_lines(document, int(task)))
+    else:
+        _write_whole(json.dumps(document, separators=(",", ":")) + "\n")
+
+
+def _write_whole(line: str) -> None:
+    """A pipe keeps only small writes whole, so processes that share one take turns under a lock."""
+    with contextlib.suppress(ImportError, OSError):
+        import fcntl
+
+        if stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
+            fcntl.lockf(sys.stdout, fcntl.LOCK_EX)  # Held until this process exits.
+    sys.stdout.write(line)
 
 
 def say(message: str) -> None:

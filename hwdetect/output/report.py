@@ -29,8 +29,8 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def title(device: Accelerator) -> str:
-    kind = f"{'integrated ' * device.integrated}{device.vendor} {device.kind.upper()}"
-    name = device.name or f"unknown {kind}" + (f" {device.pci_id}" if device.pci_id else "")
+    kind = f"{'integrated' if device.integrated else 'unknown'} {device.vendor} {device.kind.upper()}"
+    name = device.name or kind + (f" {device.pci_id}" if device.pci_id else "")
     partition = (device.partition or "").rstrip("0123456789 ")
     return name if not partition or partition in name else f"{name}, {partition}"
 
@@ -135,7 +135,7 @@ def _numa(machine: Machine) -> Iterator[Part]:
     if with_cpus[8:]:
         yield f"and {len(with_cpus) - 8} more with CPUs"
     for group in grouped((node for node in machine.numa if not node.cpus), lambda n: (n.kind, size(n.memory_bytes))):
-        what = "GPU memory" if group[0].kind == "device" else "no CPUs"
+        what = "no CPUs" if group[0].kind == "host" else "GPU memory" if group[0].memory_bytes else "for GPUs"
         each = " each" * (len(group) > 1 and bool(group[0].memory_bytes))
         yield f"node {format_list(node.id for node in group)}: {what}, {size(group[0].memory_bytes)}{each}"
 

@@ -41,7 +41,7 @@ def build_tree(machine: Machine) -> Box:
     package_of = {cpu: number for number, cpus in enumerate(packages) for cpu in cpus}
     placed = {device.numa_node for device, _ in leaves}
     shown = [node for node in machine.numa if node.cpus or node.id in placed]
-    children = []
+    children: list[Box] = []
     for group in grouped(shown, lambda node: frozenset(package_of.get(cpu) for cpu in node.cpus)):
         nodes = tuple(_node(machine, node, [leaf for leaf in leaves if leaf[0].numa_node == node.id]) for node in group)
         numbers = {package_of[cpu] for cpu in group[0].cpus if cpu in package_of}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from hwdetect.detection import examine, examine_cpu
 from hwdetect.errors import InputError, describe
 from hwdetect.host import Host
-from hwdetect.options import Options
 from hwdetect.model import Cpu, Machine, Notice
+from hwdetect.options import Options
 from hwdetect.pinning.launchers import MAX_RANKS, Env, Rank, read_rank
 from hwdetect.pinning.memory import MemoryPolicy
 from hwdetect.pinning.planner import Placement, Planner, assign_devices, choose_devices, exported
@@ -94,7 +94,7 @@ def given_share(cpu: Cpu, env: Env, launched: Rank) -> int | None:
     """
     try:
         if env(SHARE) == launched.signature and set(cpu.allowed) <= set(parse_list(env("HWDETECT_CPUS") or "")):
-            return natural(env("HWDETECT_CPU_BUDGET") or "") or None
+            return natural(env("HWDETECT_RANK_BUDGET") or "") or None
     except ValueError:
         pass
     return None

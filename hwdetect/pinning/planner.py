@@ -258,7 +258,7 @@ def exported(placement: Placement, set_threads: bool) -> Placement:
         "HWDETECT_RANK": "" if placement.rank is None else str(placement.rank),
         "HWDETECT_DEVICES": ",".join(placement.devices),
         "HWDETECT_CPUS": format_list(placement.cpus),
-        "HWDETECT_CPU_BUDGET": str(placement.budget),
+        "HWDETECT_RANK_BUDGET": str(placement.budget),
         "HWDETECT_THREADS": str(placement.threads),
         "HWDETECT_NIC": placement.nic or "",
     }

@@ -77,7 +77,8 @@ def _processors(text: str) -> Ids:
 
 def _groups(online: Ids, members: Callable[[int], Ids | None]) -> tuple[Ids, ...] | None:
     """Divides the CPUs into groups, asking one member of each. None unless every CPU has a group."""
-    left, groups = set(online), []
+    left = set(online)
+    groups: list[Ids] = []
     for cpu in online:
         if cpu in left:
             group = tuple(member for member in members(cpu) or () if member in left)

@@ -56,7 +56,9 @@ def read_slice(host: Host, chips: list[Accelerator], metadata: bool) -> Slice | 
         count,
         format_shape(shape) or None,
         None if rest else hosts,
-        *map(number, KEYS[2:]),
+        number("WORKER_ID"),
+        number("MEGASCALE_NUM_SLICES"),
+        number("MEGASCALE_SLICE_ID"),
         sources={
             "name": source,
             "topology": settings["TOPOLOGY"][1] if topology else "the most cube-like shape of that size",

@@ -56,7 +56,8 @@ def judge(
     by_id = {device.id: device for device in machine.accelerators}
     version, doing = None, "starting JAX"
     results: list[DeviceResult] = []
-    failures, notes = [], []
+    failures: list[str] = []
+    notes: list[str] = []
     try:
         progress(doing)
         for message in stream:

@@ -1,5 +1,7 @@
 """Intel Gaudi. Its mask counts module ids, which follow neither the bus nor the node numbers."""
 
+import re
+
 from hwdetect.probes.masks import Grammar, visible
 from hwdetect.probes.pci import Function
 from hwdetect.probes.vendors.common import Found, Survey, in_state
@@ -29,7 +31,7 @@ def probe(survey: Survey, functions: list[Function]) -> Found:
         entry, node = entries[function.address]
         files = entry if host.exists(f"{entry}/pci_addr") else f"{entry}/device"
         modules[card.id] = host.read(f"{files}/module_id", natural)
-        card = survey.grant(card, node)
+        card = survey.grant(card._replace(index=int(re.sub(r"\D", "", node))), node)
         if (status := host.read(f"{files}/status", str.lower)) in FAULTS:
             card = in_state(card, "failed", f"the driver says: {status}", f"{files}/status")
         devices.append(card)

@@ -22,7 +22,8 @@ def read_gpus(survey: Survey, functions: list[Function]) -> list[Gpu]:
     host = survey.host
     listed = host.names(f"{PROC}/gpus", ADDRESS) or []
     on_bus = {function.address: function for function in functions}
-    gpus, waiting = [], []
+    gpus: list[Gpu] = []
+    waiting = []
     for address in sorted({*on_bus, *listed}, key=address_key):
         path = f"{PROC}/gpus/{address}/information"
         info = (host.read(path, parse_information, expected=True) if address in listed else None) or Information()
