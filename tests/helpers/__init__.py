@@ -1,0 +1,1 @@
+"""What the tests share: ways to call the product, and stand-ins for what surrounds it."""

@@ -1,0 +1,83 @@
+/* Stands in for libnvidia-ml.so.1 with two synthetic GPUs. $SCENARIO picks how it behaves. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, LOST = 15, MISMATCH = 18 };
+enum { INSTANCE = 100 }; /* Handles 1 and 2 are GPUs; those from 100 are MIG instances. */
+
+typedef uintptr_t handle;
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char address[32]; } pci_info;
+typedef struct { unsigned long long total, free, used; } memory;
+typedef struct { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; } fabric;
+
+static int is(const char *name) { return getenv("SCENARIO") && !strcmp(getenv("SCENARIO"), name); }
+static void hang_if(const char *name) { while (is(name)) pause(); }
+__attribute__((constructor)) static void loaded(void) { hang_if("hang-on-load"); }
+__attribute__((destructor)) static void unloaded(void) { hang_if("hang-on-exit"); }
+
+const char *nvmlErrorString(int code) { return "stand-in error"; }
+int nvmlInitWithFlags(unsigned flags) { if (is("crash")) abort(); return is("mismatch") ? MISMATCH : OK; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "565.57.01"); return OK; }
+int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12070; return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *gpu) {
+    *gpu = index + 1;
+    return index == 1 && is("lost") ? LOST : OK;
+}
+
+int nvmlDeviceGetPciInfo_v3(handle gpu, pci_info *info) {
+    snprintf(info->address, sizeof info->address, "00000000:%02X:00.0", gpu == 1 ? 0x1b : 0xc3);
+    info->id = 0x3ffe10de; /* No registry has this id. */
+    return OK;
+}
+
+int nvmlDeviceGetUUID(handle gpu, char *text, unsigned size) {
+    snprintf(text, size, "%s-%08x-1111-4222-8333-000000000000", gpu < INSTANCE ? "GPU" : "MIG", (unsigned)gpu);
+    return OK;
+}
+
+int nvmlDeviceGetName(handle gpu, char *text, unsigned size) {
+    snprintf(text, size, is("bad-name") ? "\xf8\x95" : gpu < INSTANCE ? "NVIDIA Stand-in" : "NVIDIA Stand-in MIG 1g.10gb");
+    return OK;
+}
+
+int nvmlDeviceGetMemoryInfo(handle gpu, memory *info) {
+    if (gpu == 2) hang_if("hang");
+    if (is("no-memory")) return NOT_SUPPORTED;
+    if (is("mig") && gpu == 1) return NO_PERMISSION;
+    info->total = (gpu < INSTANCE ? 81559ULL : 9728ULL) << 20;
+    return OK;
+}
+
+#ifndef OLD_LIBRARY
+int nvmlDeviceGetCudaComputeCapability(handle gpu, int *major, int *minor) { *major = 13; *minor = 1; return OK; }
+#endif
+
+int nvmlDeviceGetMinorNumber(handle gpu, unsigned *minor) { *minor = gpu - 1; return OK; }
+int nvmlDeviceGetMemoryAffinity(handle gpu, unsigned size, unsigned long *nodes, unsigned scope) { *nodes = gpu; return OK; }
+int nvmlDeviceGetMigMode(handle gpu, unsigned *now, unsigned *next) { *now = *next = is("mig") && gpu == 1; return OK; }
+int nvmlDeviceGetMaxMigDeviceCount(handle gpu, unsigned *count) { *count = 7; return OK; }
+int nvmlDeviceGetGpuInstanceId(handle instance, unsigned *id) { *id = instance - INSTANCE + 7; return OK; }
+int nvmlDeviceGetComputeInstanceId(handle instance, unsigned *id) { *id = 0; return OK; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(handle gpu, unsigned slot, handle *instance) {
+    *instance = INSTANCE + slot;
+    return slot == 0 || slot == 2 ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetNvLinkState(handle gpu, unsigned link, unsigned *active) { *active = 1; return link < 2 ? OK : NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(handle gpu, unsigned link, pci_info *info) { return nvmlDeviceGetPciInfo_v3(3 - gpu, info); }
+int nvmlDeviceGetTotalEccErrors(handle gpu, int type, int counter, unsigned long long *count) {
+    *count = type == 1 && counter == 0 ? 2 * is("sick") : 99; /* Only volatile, uncorrected errors are faults. */
+    return OK;
+}
+int nvmlDeviceGetCurrentClocksThrottleReasons(handle gpu, unsigned long long *bits) { *bits = is("sick") ? 0x40 : 1; return OK; }
+int nvmlDeviceGetGpuFabricInfo(handle gpu, fabric *info) { info->state = is("sick") ? 2 : 3; return OK; }
+int nvmlDeviceGetRemappedRows(handle gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    *corrected = *uncorrected = 5; *pending = is("sick"); *failed = 0;
+    return OK;
+}
