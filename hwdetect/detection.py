@@ -49,7 +49,7 @@ def examine(host: Host, options: Options) -> Machine:
     coherent = [device.pci for device in devices if device.pci and device.model in COHERENT_MODELS]
     nodes = guarded(host, "numa", nodes, numa.mark_device_memory, host, nodes, coherent)
     total, source = numa.host_memory(host, nodes)
-    sources = {"total_bytes": source, "limit_bytes": limits.sources.get("limit_bytes", "no cgroup limit")}
+    sources = {"total_bytes": source, "limit_bytes": limits.sources.get("limit_bytes", "not read")}
     machine = Machine(
         hostname=read_hostname(host),
         cpu=cpu,
@@ -75,7 +75,7 @@ def examine_cpu(host: Host, options: Options) -> tuple[Cpu, Limits]:
     sources = {
         **cpu.sources,
         "allowed": limits.sources.get("allowed", "every online CPU"),
-        "quota": limits.sources.get("quota", "no cgroup limit"),
+        "quota": limits.sources.get("quota", "not read"),
     }
     return cpu._replace(quota=limits.quota, cpuset=limits.cpuset, budget=budget, sources=sources), limits
 

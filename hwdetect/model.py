@@ -176,9 +176,9 @@ class Machine(NamedTuple):
 
     @property
     def usable(self) -> tuple[Accelerator, ...]:
-        """What this job can use: the main family first, each in its runtime's order, integrated devices last."""
+        """What this job can use: the main family first, each in its runtime's order, a display GPU last."""
         devices = [device for group in families(self.accelerators, usable=True) for device in group]
-        return tuple(sorted(devices, key=lambda device: device.integrated))
+        return tuple(sorted(devices, key=is_incidental))
 
     def to_dict(self, explain: bool = False) -> dict[str, Any]:
         """The JSON report. `explain` keeps the `sources` of each record."""
@@ -200,8 +200,9 @@ def families(devices: tuple[Accelerator, ...], usable: bool = False) -> list[lis
 
 
 def is_incidental(device: Accelerator) -> bool:
-    """A laptop's display GPU or NPU, unlike an MI300A or a GB10: it came with the CPU, and no job is sent to it."""
-    return device.integrated and device.vendor != "nvidia" and not (device.kind == "gpu" and device.model)
+    """A laptop's display GPU or NPU, unlike an MI300A, GB10 or Strix Halo: no job is sent to it unasked."""
+    for_compute = device.vendor == "nvidia" or (device.kind == "gpu" and device.model) or device.target == "gfx1151"
+    return device.integrated and not for_compute
 
 
 def document(record: Any, explain: bool = False) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hwdetect.errors import InputError
 from hwdetect.model import GIB, Accelerator, Capability, Machine, families, is_incidental
 from hwdetect.registry.catalog import Catalog, shared_facts
+from hwdetect.registry.devices import split_partition
 from hwdetect.registry.entry import Entry
 from hwdetect.registry.offers import offer_named
 from hwdetect.registry.requests import normal, resolve, split_count, variants_named
@@ -22,6 +23,7 @@ class Want(NamedTuple):
     memory_bytes: int | None = None  # As marketed: an "80 GB" card is 80 GiB.
     capability: Capability | None = None
     slice_chips: int | None = None
+    partition: bool = False
 
 
 class Outcome(NamedTuple):
@@ -64,10 +66,10 @@ def _from_entry(entry: Entry) -> Want:
     target = None if entry.model else entry.target
     if not entry.model and not target:
         raise InputError(f"{entry.name} fits several models; name one")
-    chips = entry.count if entry.topology else None
-    return Want(
-        entry.per_host or 1, entry.kind, entry.model, None, target, None if chips else entry.memory_bytes, None, chips
-    )
+    if entry.topology:
+        return Want(entry.per_host or 1, entry.kind, entry.model, slice_chips=entry.count)
+    partition = split_partition(entry.name) is not None
+    return Want(entry.per_host or 1, entry.kind, entry.model, None, target, entry.memory_bytes, partition=partition)
 
 
 def check_requirement(machine: Machine, catalog: Catalog, want: Want) -> Outcome:
@@ -83,9 +85,16 @@ def check_requirement(machine: Machine, catalog: Catalog, want: Want) -> Outcome
     # One job runs on one vendor's runtime, so devices of different families do not add up.
     fitting = [[d for d in group if _fits(d, catalog, want)] for group in families(machine.accelerators, usable=True)]
     best = max(fitting, key=len, default=[])
-    return Outcome(
-        large_enough and len(best) >= want.count, _describe(want), _found(machine), tuple(d.id for d in best)
-    )
+    # Tiles are how Level Zero shows a whole card, so a request by model counts their cards.
+    count = len({d.pci if want.model and _is_tile(d) else d.id for d in best})
+    found = _found(machine)
+    if (want.slice_chips or 0) > want.count and not tpu_slice:
+        found += "; the slice is unknown, so only this host's share was checked (see --metadata)"
+    return Outcome(large_enough and count >= want.count, _describe(want), found, tuple(d.id for d in best))
+
+
+def _is_tile(device: Accelerator) -> bool:
+    return (device.partition or "").startswith("tile")
 
 
 def _fits(device: Accelerator, catalog: Catalog, want: Want) -> bool:
@@ -96,14 +105,17 @@ def _fits(device: Accelerator, catalog: Catalog, want: Want) -> bool:
         return False
     if want.capability and not (device.compute_capability and device.compute_capability >= want.capability):
         return False
-    if want.model and device.partition and not want.memory_bytes and device.vendor != "intel":
+    if want.model and device.partition and not (want.partition or _is_tile(device)):
         return False  # A share of a card is not the card.
-    nominal = None if device.partition else catalog.variants.get(device.variant or "", {}).get("memory_gib")
-    # A measured size is a few per cent below the marketed one, but not below the same number of decimal GB.
-    marketed = nominal * GIB if nominal else (device.memory_bytes or 0) * GIB // 10**9
-    if not nominal and (device.memory_bytes or 1) % GIB == 0:
-        marketed = device.memory_bytes
-    return bool(marketed >= (want.memory_bytes or 0))
+    return _marketed_size(device, catalog) >= (want.memory_bytes or 0)
+
+
+def _marketed_size(device: Accelerator, catalog: Catalog) -> float:
+    """A measured size is a few per cent below the marketed one, but not below the same number of decimal GB."""
+    size, nominal = device.memory_bytes or 0, catalog.variants.get(device.variant or "", {}).get("memory_gib") or 0
+    if 0.85 * nominal * GIB <= size <= 1.05 * nominal * GIB:
+        return nominal * GIB
+    return size * GIB / 10**9 if size % GIB else size
 
 
 def _describe(want: Want) -> str:
@@ -119,6 +131,7 @@ def _found(machine: Machine) -> str:
     def label(device: Accelerator) -> str:
         facts = [f"capability {device.compute_capability}"] if device.compute_capability else []
         facts += [format_size(device.memory_bytes) if device.memory_bytes else "memory unknown"]
+        facts += ["integrated"] * device.integrated + ["a partition"] * bool(device.partition)
         return f"{device.name or f'unknown {device.vendor} {device.kind.upper()}'} ({', '.join(facts)})"
 
     text = (

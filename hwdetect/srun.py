@@ -25,3 +25,7 @@ def untag(line: str) -> tuple[str, str]:
     """The line's tag, which is empty for ordinary JSON, and the rest."""
     rest = line.lstrip(" \t") if line.startswith(TAG) else line
     return line[: len(line) - len(rest)], rest
+
+
+def task_of(tag: str) -> int:
+    return int("0" + tag[len(TAG) :][:32].replace(" ", "0").replace("\t", "1"), 2)

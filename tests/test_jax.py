@@ -19,12 +19,16 @@ def gpus(count, kind="NVIDIA H100 80GB HBM3", capability="9.0"):
 
 
 def test_real_jax_runs_in_a_child():
-    code = "import hwdetect, json, sys; print(json.dumps([hwdetect.detect(jax=True).jax.devices[0].platform, 'jax' in sys.modules]))"
+    code = """import hwdetect, json, sys
+print(json.dumps([hwdetect.detect(jax=True).jax.devices[0].platform, "jax" in sys.modules]))"""
     assert python(code) == ["cpu", False]
 
 
 def test_a_backend_that_is_up_is_the_one_asked():
-    code = "import hwdetect, jax; jax.config.update('jax_num_cpu_devices', 3); jax.devices(); print(len(hwdetect.detect(jax=True).jax.devices))"
+    code = """import hwdetect, jax
+jax.config.update("jax_num_cpu_devices", 3)
+jax.devices()
+print(len(hwdetect.detect(jax=True).jax.devices))"""
     assert python(code) == 3
 
 
@@ -104,7 +108,7 @@ def test_a_right_result_passes_and_one_wrong_element_is_caught(dtype):
         inputs = [random.standard_normal(shape, np.float32).astype(jax.numpy.dtype(dtype)) for shape in workload.shapes]
         reference = workload.reference(*(array.astype(np.float32) for array in inputs))
         assert compute(workload, inputs, reference, device)["correct"], workload.name
-    for wrong in (0.1 * abs(reference).max(), np.nan):
+    for wrong in (0.1 * float(abs(reference).max()), float("nan")):
         faulty = workload._replace(on_device=lambda *a, wrong=wrong: workload.on_device(*a).at[1, 2, 3].add(wrong))
         assert not compute(faulty, inputs, reference, device)["correct"]
 

@@ -86,6 +86,7 @@ def test_unknown_minors_are_settled_only_where_counting_can(tmp_path):
         ("2bb3", "227a", "Unknown", "rtxpro5000", "rtxpro5000-72gb", 72),
         ("3ffe", "0000", "NVIDIA Graphics Device", None, None, None),
         ("2717", "0000", "NVIDIA GeForce RTX 4090 Laptop GPU", None, None, None),
+        ("20b0", "0000", "NVIDIA PG509-210", "a100", None, None),
         ("3ffe", "0000", "NVIDIA L40S", "l40s", "l40s", 48),
     ],
 )
@@ -99,6 +100,12 @@ def test_vgpu_does_not_claim_the_card(root):
     root.nvidia({ONE: 0}, "2236", "NVIDIA A10-4Q")
     (gpu,) = detect(root.path).usable
     assert (gpu.model, gpu.partition, gpu.memory_bytes, gpu.peak_tflops) == ("a10", "4Q", 4 * GIB, {})
+    assert detect(root.path).match is None
+
+
+def test_cuda_needs_the_uvm_node_too(board):
+    board.node_file("dev/nvidia-uvm", denied=True)
+    assert states(detect(board.path)) == ["not_granted"] * 8
 
 
 def test_broken_links(board):

@@ -47,6 +47,8 @@ def test_every_variant_is_found_by_its_name_and_its_pci_ids():
         ("gb200", ("gb200", 4, 1, "a4x-highgpu-4g", "nvidia-gb200")),
         ("gpu", ("l4", 1, 1, "g2-standard-4", "nvidia-l4")),
         ("gpu-16", ("a100-sxm-40gb", 16, 1, "a2-megagpu-16g", "nvidia-tesla-a100")),
+        ("mi300xx8", ("mi300x-oam", 8, None, None, None)),
+        ("v5lite-8", ("v5e", 8, 1, "ct5l-hightpu-8t", "tpu-v5-lite-device")),
         ("l40sx2", ("l40s", 2, None, None, None)),
         ("tpu", ("v5e", 4, 1, "ct5lp-hightpu-4t", "tpu-v5-lite-podslice")),
         ("tpu-512", ("v5p", 512, 128, "ct5p-hightpu-4t", "tpu-v5p-slice")),

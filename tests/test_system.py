@@ -146,6 +146,11 @@ def test_namespace_with_the_hosts_mount_does_not_take_its_limits(root):
     assert limits(root) == (None, 32, None) and warned(detect(root.path)) == {"cgroup-hidden"}
 
 
+def test_limits_without_a_cgroup_mount_are_unknown(root):
+    root.mounts(("/", "/tmp", "tmpfs", "rw"))
+    assert warned(detect(root.path)) == {"cgroup-hidden"}
+
+
 def test_nics(root):
     root.infiniband("0000:18:00.0", "mlx5_0", 1)
     root.child("0000:18:00.0", "net", "ib0", type=32, operstate="up")

@@ -57,12 +57,35 @@ def test_the_bus_outranks_the_table(root):
     assert machine.slice is None and warned(machine) == {"tpu-slice"}
 
 
+@pytest.mark.parametrize(
+    "env, topology, warns",
+    [
+        ({"TPU_ACCELERATOR_TYPE": "v5p-512"}, "4x8x8", False),
+        (
+            {"TPU_ACCELERATOR_TYPE": "v5p-512", "TPU_HOST_BOUNDS": "2,2,16", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"},
+            "4x4x16",
+            False,
+        ),
+        ({"TPU_TOPOLOGY": "2x2x2"}, "2x2x2", False),
+        ({"TPU_ACCELERATOR_TYPE": "v5p-32", "TPU_TOPOLOGY": "4x4"}, None, True),
+        ({"TPU_ACCELERATOR_TYPE": "v5p-9"}, None, True),
+        ({"TPU_ACCELERATOR_TYPE": "v5p-24"}, None, True),
+    ],
+)
+def test_stated_shapes_win_and_impossible_ones_are_refused(root, env, topology, warns):
+    root.tpus("0062", 4)
+    machine = detect(root.path, env=env)
+    assert (machine.slice and machine.slice.topology, bool(machine.warnings)) == (topology, warns)
+
+
 @pytest.fixture
 def server():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests.append((self.path, self.headers["Metadata-Flavor"]))
-            time.sleep(server.delay)
+            if server.delay:
+                time.sleep(server.delay)
+                return
             self.send_response(200 if self.path.endswith("/tpu-env") else 404)
             self.end_headers()
             self.wfile.write(b"ACCELERATOR_TYPE: 'v5litepod-16'\nWORKER_ID: '2'\n")

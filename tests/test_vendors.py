@@ -98,6 +98,12 @@ def test_laptop_order(named):
     assert found == [("nvidia", "gpu", 0), ("intel", "gpu", 0), ("intel", "npu", 0)]
 
 
+def test_integrated_intel_gpu_in_a_guests_slot_is_still_last(root):
+    root.intel("0000:06:10.0", "7d55", 128)
+    root.intel("0000:06:11.0", "56a0", 129)
+    assert [(gpu.model, gpu.index) for gpu in detect(root.path).usable] == [("a770", 0), (None, 1)]
+
+
 def test_neuron_locality_is_unknown_unless_every_card_agrees(tmp_path):
     root = HOSTS["trainium2"](tmp_path)
     assert {(npu.pci, npu.numa_node, npu.model) for npu in detect(tmp_path).usable} == {(None, None, "trainium2")}

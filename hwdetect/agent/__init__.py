@@ -55,8 +55,8 @@ class Agent:
                 w.message for w in machine.warnings if w.id == "probe-failed" or w.source == "/sys/bus/pci/devices"
             ]:
                 return broken[0]
-            if not machine.cpu.online and not machine.accelerators:
-                return "neither CPUs nor devices can be read"
+            if not machine.cpu.online or (not machine.cpu.cores and self._last and self._last.machine.cpu.cores):
+                return "the machine's topology cannot be read; is /sys mounted?"
             if self._labels_file:
                 write_atomically(self._labels_file, feature_file(machine).encode())
         except Exception as error:

@@ -13,7 +13,8 @@ from hwdetect.host.recording import Recording
 from hwdetect.host.root import ANSWERS
 from hwdetect.model import SCHEMA
 from hwdetect.options import SCOPES, Options
-from hwdetect.probes.limits import STATUS
+from hwdetect.pinning.own_rank import Request, pin
+from hwdetect.probes.limits import MOUNTINFO, STATUS
 from hwdetect.probes.lscpu import LSCPU
 from hwdetect.probes.vendors.nvidia import driver
 from hwdetect.text import format_list
@@ -30,6 +31,7 @@ def capture(host: Host, options: Options, name: str) -> bytes:
     machine = diagnose(recorder, options._replace(scope="job")).machine
     for scope in SCOPES:  # So that a replay can use other options.
         examine(recorder, options._replace(scope=scope, nvml="never"))
+    pin(recorder, options._replace(nvml="never"), Request(), dry_run=True)
     recorder.ask("lscpu", LSCPU)
     for source in KEPT_ANSWERS if host.system.is_dir(ANSWERS) else ():
         recorder.ask(source, {})
@@ -53,6 +55,8 @@ def _add_process(recording: Recording) -> None:
     if affinity := recording.affinity():
         others = [line for line in files.get(STATUS, b"").splitlines() if not line.startswith(b"Cpus_allowed")]
         files[STATUS] = b"\n".join([*others, b"Cpus_allowed_list:\t%s\n" % format_list(affinity).encode()])
+    if "/proc/mounts" in files:  # Its mounts are written in the newer form.
+        files.setdefault(MOUNTINFO, b"")
     entries = sorted(recording.environment.items())
     files["/proc/self/environ"] = "".join(f"{name}={value}\0" for name, value in entries).encode(errors="replace")
     recording.folders |= {"/proc", "/proc/self", ANSWERS}

@@ -10,16 +10,17 @@ from hwdetect.checks.pci_evidence import ACS, extended_capabilities
 from hwdetect.host import Host
 from hwdetect.host.recording import Recording
 from hwdetect.model import Machine
-from hwdetect.probes.limits import read_mounts
+from hwdetect.probes.limits import MOUNTINFO, read_mounts
 from hwdetect.probes.tpu_slice import parse_tpu_env
 from hwdetect.probes.vendors.common import pci_ids_names
 
 CPUINFO_KEYS = r"(?i:processor|model name|cpu|uarch|isa|flags|features|vendor_id|cpu (implementer|part))\s*:"
+UUID = r"(?i)\b(?:(GPU-|MIG-)|(?=[0-9a-f]{8}-[0-9a-f]{4}-))([0-9a-f][0-9a-f-]*)(?![g-z])"
 LSCPU_KEYS = r"\s*(Architecture|CPU\(s\)|On-line|Vendor ID|Model name|Thread|Core|Socket|NUMA|L[123])"
 
 
 def _lines(pattern: str) -> Callable[[str], str]:
-    return lambda text: "".join(line for line in text.splitlines(True) if re.match(pattern, line))
+    return lambda text: "".join(line for line in text.splitlines(True) if re.match(pattern, line) and "\n" in line)
 
 
 class Anonymiser:
@@ -28,11 +29,17 @@ class Anonymiser:
         self._machine = machine
         self._salt = os.urandom(16)
         self._hostname = f"host-{self._salt[:3].hex()}"
-        self._cgroups = [m.point for m in read_mounts(Host(recording)) if m.kind in ("cgroup", "cgroup2")]
-        # Group names hold pod, container, job and user ids.
-        listing = recording.files.get("/proc/self/cgroup", b"").decode(errors="replace")
-        parts = [part for line in listing.splitlines() for part in line.split(":", 2)[-1].split("/")]
-        self._groups = {part: f"group{n}" for n, part in enumerate(dict.fromkeys(parts)) if part not in ("", "..")}
+        self._groups: dict[str, str] = {}
+        # Other mounts were never looked at, and name other people's containers and volumes.
+        self._mounts = [
+            mount
+            for mount in read_mounts(Host(recording))
+            if mount.point == "/dev/shm"
+            or (
+                mount.kind.startswith("cgroup")
+                and (mount.point in recording.folders or mount.point.startswith("/sys/"))
+            )
+        ]
         self._filters: dict[str, Callable[[str], str]] = {
             "/proc/sys/kernel/hostname": lambda _: f"{self._hostname}\n",
             "/proc/cpuinfo": _lines(rf"\s*$|{CPUINFO_KEYS}"),
@@ -40,8 +47,8 @@ class Anonymiser:
             "/proc/self/cgroup": lambda text: re.sub(
                 r"(?m)^([^:]*:[^:]*:)(.*)", lambda m: m[1] + self._group(m[2]), text
             ),
-            "/proc/self/mountinfo": self._mounts,
-            "/proc/mounts": self._mounts,
+            MOUNTINFO: lambda _: self._mountinfo(),
+            "/proc/mounts": lambda _: "proc /proc proc rw 0 0\n",
             "/proc/driver/nvidia/version": lambda text: re.sub(r"\(\S*@\S*\)", "(builder)", text),
             "/.hwdetect/uname.json": self._answer("hostname", lambda _: self._hostname),
             "/.hwdetect/lscpu.json": self._answer("summary", _lines(LSCPU_KEYS)),
@@ -50,9 +57,13 @@ class Anonymiser:
         }
 
     def path(self, path: str) -> str:
-        for point in self._cgroups:
-            if path.startswith(f"{point}/"):
-                return point + self._group(path[len(point) :])
+        for mount in sorted(self._mounts, key=lambda mount: -len(mount.point)):
+            if path == mount.point:
+                break
+            if mount.kind.startswith("cgroup") and path.startswith(f"{mount.point}/"):
+                below = path[len(mount.point) :]
+                group, slash, file = (below, "", "") if path in self.recording.folders else below.rpartition("/")
+                return mount.point + self._group(group) + slash + file
         return self._text(path)
 
     def contents(self, path: str, data: bytes) -> bytes:
@@ -65,7 +76,7 @@ class Anonymiser:
         return self._text(keep(data.decode(errors="surrogateescape"))).encode(errors="surrogateescape")
 
     def _text(self, text: str) -> str:
-        text = re.sub(r"(?i)\b(GPU-|MIG-)([0-9a-f][0-9a-f-]*)(?![g-z])", lambda m: m[1] + self._hex(m[2]), text)
+        text = re.sub(UUID, lambda m: (m[1] or "") + self._hex(m[2]), text)
         text = re.sub(r"\b(enx|wlx)([0-9a-f]{12})", lambda m: m[1] + self._hex(m[2]), text)  # Named after the MAC.
         text = re.sub(r"(?m)^(unique_id |hive_id )([1-9][0-9]*)", lambda m: m[1] + self._kfd_id(int(m[2])), text)
         return re.sub(r"(/home/|/Users/)(?!tpu-runtime\b)[^/:\s\0\"]+", r"\1user", text)  # In error messages.
@@ -84,20 +95,20 @@ class Anonymiser:
         return str(int(self._hex(f"{number:016x}"), 16))
 
     def _group(self, path: str) -> str:
-        return "/".join(self._groups.get(part, part) for part in path.split("/"))
+        """Group names hold pod, container, job and user ids."""
+        return "/".join(
+            part if part in ("", "..") else self._groups.setdefault(part, f"group{len(self._groups)}")
+            for part in path.split("/")
+        )
 
-    def _mounts(self, text: str) -> str:
-        """Only the cgroup mounts and /dev/shm are ever looked at."""
-        kept = []
-        for line in text.splitlines():
-            fields = line.split(" ")
-            point = 4 if "-" in fields else 1
-            if len(fields) > 3 + (point == 4) and (fields[point] == "/dev/shm" or {"cgroup", "cgroup2"} & set(fields)):
-                if point == 4:
-                    fields[3] = "/" if fields[4] == "/dev/shm" else self._group(fields[3])
-                fields[-2 if point == 4 else 0] = "none"
-                kept.append(re.sub(r",(release_agent|context|uid|gid)=(\"[^\"]*\"|[^, ]*)", "", " ".join(fields)))
-        return "\n".join(kept or ["1 1 0:1 / /proc rw - proc proc rw"]) + "\n"
+    def _mountinfo(self) -> str:
+        lines = ["1 1 0:1 / /proc rw - proc proc rw\n"]
+        for mount in self._mounts:
+            root = "/" if mount.point == "/dev/shm" else self._group(mount.root)
+            options = sorted(option for option in mount.options if "=" not in option or option.startswith("size="))
+            point = mount.point.replace(" ", "\\040")
+            lines.append(f"1 1 0:1 {root} {point} rw - {mount.kind} none {','.join(options) or 'rw'}\n")
+        return "".join(lines)
 
     def _pci_ids(self, data: bytes) -> bytes:
         ids = {device.pci_id for device in self._machine.accelerators if device.pci_id}

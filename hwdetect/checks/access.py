@@ -1,12 +1,16 @@
 """Why a device that is present cannot be used."""
 
-from hwdetect.checks.evidence import Evidence
+from hwdetect.checks.evidence import MASKS, Evidence
 from hwdetect.checks.finding import Status, Verdict, check, ok, skip
 from hwdetect.model import Accelerator, families
 from hwdetect.probes.vendors.nvidia import MISMATCHED
 from hwdetect.text import plural, some
 
 HIDES_ALL = ("", "-1", "none", "nodevfiles")  # The usual ways to ask for no device.
+
+
+def _wants_none(e: Evidence) -> bool:
+    return not e.usable() and any(e.env[name].strip().lower() in HIDES_ALL for name in MASKS if name in e.env)
 
 
 def _listed(devices: list[Accelerator]) -> str:
@@ -103,8 +107,9 @@ def device_failed(e: Evidence) -> Verdict:
             ok(f"no sign of failure in {plural(len(answering), 'device')}") if answering else skip("no working device")
         )
     # A mask that still finds all that it names has not lost a device of this job's.
-    satisfied = e.usable() and any(d.state == "masked" for d in e.present)
-    satisfied = satisfied and all(warning.id != "mask-entry" for warning in e.machine.warnings)
+    satisfied = _wants_none(e) or (
+        any(name in e.env for name in MASKS) and e.usable() and all(w.id != "mask-entry" for w in e.machine.warnings)
+    )
     ours = not satisfied and any(device.granted is not False for device in failed)
     fix = "Drain and restart the node; check power, cooling and dmesg (Xid 79)."
     return Verdict("fail" if ours else "info", _listed(failed), fix, "host")
@@ -124,7 +129,7 @@ def driver_library(e: Evidence) -> Verdict:
 @check("container-access", "GPUs that the container was given can no longer be opened; the hardware is fine.", True)
 def container_access(e: Evidence) -> Verdict:
     lost_in_nvml = (e.nvml or {}).get("error") == "Unknown"
-    if e.control_denied or lost_in_nvml:
+    if (e.control_denied or lost_in_nvml) and not _wants_none(e):
         fix = (
             "Recreate the container, and add the /dev/char links so that systemctl daemon-reload cannot revoke "
             "access. Outside a container, join the group that owns /dev/nvidiactl."

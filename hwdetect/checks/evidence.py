@@ -8,9 +8,10 @@ from hwdetect.documents import parse_json
 from hwdetect.host import Host
 from hwdetect.model import Accelerator, Machine, is_incidental
 from hwdetect.options import Options
-from hwdetect.pinning.launchers import read_rank
+from hwdetect.pinning.launchers import Rank, read_rank
 from hwdetect.pinning.planner import THREAD_VARIABLES
 from hwdetect.probes.limits import STATUS, read_mounts
+from hwdetect.probes.nic import read_ports
 from hwdetect.probes.pci import DEVICES, normal_address
 from hwdetect.probes.vendors.nvidia import driver
 from hwdetect.probes.vendors.nvidia.cards import CONTROL, NODE
@@ -25,13 +26,14 @@ PEER_MEMORY = (
 PROCESS = {"shm_bytes": int, "shm_free_bytes": int, "memory_policy_allowed": bool}
 PACKAGES = {"versions": {"*": str}, "torch": {"*": str}}
 HOLDERS = {"holders": [{"pid": int, "name": str, "nodes": [str]}]}
+MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "TPU_VISIBLE_CHIPS")
 CAP_IPC_LOCK = 14
 
 
 class Evidence(NamedTuple):
     machine: Machine
     env: dict[str, str]
-    ranks: int
+    rank: Rank
     nvml: dict[str, Any] | None
     library_version: str | None
     open_module: bool | None
@@ -44,6 +46,8 @@ class Evidence(NamedTuple):
     process: dict[str, Any]
     limits: dict[str, float]  # Soft limits by name; unlimited is infinity.
     may_lock_memory: bool
+    throttled: float | None  # The share of periods in which the quota ran out, since the cgroup was made.
+    down_ports: list[str]  # Such as mlx5_0:2.
     numa_balancing: int | None
     hugepages: str | None
     packages: dict[str, Any] | None
@@ -80,13 +84,13 @@ def gather(host: Host, machine: Machine, options: Options) -> Evidence:
     nvidia = any(device.vendor == "nvidia" and device.state != "no_driver" for device in devices)
     rdma = [nic for nic in machine.nics if nic.rdma]
     bridges = {bridge for device in devices for bridge in (device.bridges or ())[1:]} if rdma else set()
-    names = {*THREAD_VARIABLES, "NCCL_IB_HCA"}
+    names = {*THREAD_VARIABLES, *MASKS, "NCCL_IB_HCA"}
     names |= {d.reason.removeprefix("hidden by ") for d in devices if d.reason and d.reason.startswith("hidden by ")}
     effective = host.read(STATUS, lambda text: int(parse_fields(text).get("CapEff", "0"), 16)) or 0
     return Evidence(
         machine=machine,
         env={name: value for name in sorted(names) if (value := host.env(name)) is not None},
-        ranks=read_rank(host.env).size or 1,
+        rank=read_rank(host.env),
         nvml=ask_nvml(host) if nvidia and options.nvml != "never" else None,
         library_version=driver.library_version(host) if nvidia else None,
         open_module=host.read(f"{driver.PROC}/version", lambda text: "Open Kernel Module" in text),
@@ -99,6 +103,10 @@ def gather(host: Host, machine: Machine, options: Options) -> Evidence:
         process=_process(host, machine),
         limits=host.read("/proc/self/limits", _parse_limits) or {},
         may_lock_memory=bool(effective >> CAP_IPC_LOCK & 1),
+        throttled=_throttled(host, machine),
+        down_ports=[
+            f"{nic.name}:{n}" for nic in rdma for n, port in read_ports(host, nic.name).items() if port[1] is False
+        ],
         numa_balancing=host.read("/proc/sys/kernel/numa_balancing", natural),
         hugepages=host.read("/sys/kernel/mm/transparent_hugepage/enabled", _parse_choice),
         packages=host.ask("packages", PACKAGES) if devices else None,
@@ -116,6 +124,16 @@ def _process(host: Host, machine: Machine) -> dict[str, Any]:
         size = int(found[1]) << 10 * " kmg".index(found[2] or " ") if found else (machine.memory.total_bytes or 0) // 2
         return {**answer, "shm_bytes": size or None}  # tmpfs defaults to half of the memory.
     return answer
+
+
+def _throttled(host: Host, machine: Machine) -> float | None:
+    def parse(text: str) -> float | None:
+        counts = parse_fields(text, " ")
+        periods = natural(counts.get("nr_periods", "0"))
+        return natural(counts["nr_throttled"]) / periods if periods else None
+
+    folder = machine.cpu.sources.get("quota", "").rpartition("/")[0]
+    return host.read(f"{folder}/cpu.stat", parse) if machine.cpu.quota else None
 
 
 def _parse_limits(text: str) -> dict[str, float]:

@@ -4,8 +4,9 @@ from hwdetect.checks.evidence import Evidence
 from hwdetect.checks.finding import Verdict, check, ok, skip
 from hwdetect.checks.software import numbers, versions
 from hwdetect.model import GIB
-from hwdetect.pinning.planner import THREAD_VARIABLES
+from hwdetect.pinning.planner import THREAD_VARIABLES, choose_devices
 from hwdetect.pinning.shares import Cores
+from hwdetect.probes.limits import NO_LIMIT
 from hwdetect.text import format_list, format_size, plural, some
 
 UNLIMITED = float("inf")
@@ -46,25 +47,26 @@ def memlock(e: Evidence) -> Verdict:
 def cpu_quota(e: Evidence) -> Verdict:
     cpu = e.machine.cpu
     if cpu.quota is None:
-        doubt = any(
-            "cgroup" in warning.id + warning.source or "mount" in warning.source for warning in e.machine.warnings
+        garbled = any("/cpu." in warning.source for warning in e.machine.warnings)
+        return (
+            ok("no CPU quota")
+            if cpu.sources.get("quota") == NO_LIMIT and not garbled
+            else skip("the quota cannot be read")
         )
-        return skip("the quota cannot be read") if doubt or not cpu.allowed else ok("no CPU quota")
     stated = {name: e.env[name].partition(",")[0].strip() for name in THREAD_VARIABLES if name in e.env}
     counts = {name: int(text) for name, text in stated.items() if text.isdecimal() and len(text) < 9}
-    quota, each = f"the quota is {cpu.quota:g} CPUs", max(1, int(cpu.quota / e.ranks))
-    fix = f"Set OMP_NUM_THREADS={each}, launch with `hwdetect run --threads auto`, or raise the CPU limit."
-    if counts:
-        name = max(counts, key=counts.__getitem__)
-        message = f"{quota}, for {plural(e.ranks, 'rank')} with {name}={counts[name]}"
-        return (
-            Verdict("warn", message, fix.replace("OMP_NUM_THREADS", name), "script")
-            if counts[name] > each
-            else ok(message)
-        )
-    if len(cpu.allowed) > each:
+    ranks, name = e.rank.size or 1, max(counts, key=counts.__getitem__, default=THREAD_VARIABLES[0])
+    each = int(max(1, cpu.quota) / ranks)
+    quota = f"the quota is {cpu.quota:g} CPUs" + (f" ({e.throttled:.0%} of periods throttled)" if e.throttled else "")
+    message = f"{quota}, for {plural(ranks, 'rank')}" + (f" with {name}={counts[name]}" if counts else "")
+    if not each:
+        return Verdict("warn", message, "Raise the CPU limit, or start fewer ranks.", "pod")
+    fix = f"Set {name}={each}, launch with `hwdetect run --threads auto`, or raise the CPU limit."
+    if counts.get(name, 0) > each:
+        return Verdict("warn", message, fix, "script")
+    if not counts and len(cpu.allowed) > each:
         return Verdict("info", f"{quota}, but thread pools may size themselves for {len(cpu.allowed)}", fix, "script")
-    return ok(quota)
+    return ok(message)
 
 
 @check("numa-locality", "Feeding the device is slow: its data crosses sockets, or one core does all the work.", True)
@@ -72,20 +74,21 @@ def numa_locality(e: Evidence) -> Verdict:
     cpu, devices = e.machine.cpu, e.usable()
     if not devices:
         return skip("no usable accelerator")
+    if e.rank.rank is not None and e.rank.size != 1:  # It sees the other ranks' devices too.
+        pool = choose_devices(e.machine)
+        devices = [pool[e.rank.rank % len(pool)]] if pool else devices
     allowed = f"this process may use CPUs {format_list(cpu.allowed)}"
     if remote := [d for d in devices if d.cpus and set(d.cpus).isdisjoint(cpu.allowed)]:
         message = f"{allowed}, none of them beside {some(f'{d.id} (node {d.numa_node})' for d in remote)}"
-        # A rank that is bound beside its own device still sees those of the other ranks.
-        own_is_local = e.ranks > 1 and len(remote) < len(devices) and set(cpu.allowed) < set(cpu.cpuset or cpu.online)
-        fix = "Use --gres-flags=enforce-binding in Slurm or the Topology Manager in Kubernetes."
-        return Verdict("info" if own_is_local else "warn", message, fix, "pod")
+        fix = "Use Slurm's --gres-flags=enforce-binding, Kubernetes' Topology Manager or mpirun --bind-to none."
+        return Verdict("warn", message, fix, "pod")
     if len(Cores(cpu).of(cpu.allowed)) == 1 < (cpu.cores or 0):
         return Verdict(
             "warn", f"{allowed}: a single core", "Use mpirun --bind-to none, or request more CPUs.", "script"
         )
     if unplaced := [device.id for device in devices if not device.cpus]:
         return skip(f"the NUMA node of {some(unplaced)} is unknown")
-    return ok("each usable device has allowed CPUs beside it")
+    return ok("allowed CPUs are beside each device of this process")
 
 
 @check("numa-balancing", "The kernel unmaps and moves pages, which stalls communication for milliseconds.")

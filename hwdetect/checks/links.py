@@ -79,18 +79,17 @@ def rdma_port(e: Evidence) -> Verdict:
     ports = [nic for nic in _ports(e) if nccl_selects(text, nic.name)]
     # Uncabled and storage ports are normal, so a port matters only if it was chosen or a device relies on it.
     needed = list(ports) if text and not text.startswith("^") else []
-    nearest = NearestNics(ports)
-    for device in e.usable():
-        tied = nearest.to(device)
-        needed += [nic for nic in tied if nic.up] or tied
-    needed = list(dict.fromkeys(needed))
+    needed = list(dict.fromkeys([*needed, *_relied_on(ports, e.usable())]))
     if not needed:
         return skip("no RDMA port that this job relies on")
-    if down := [nic.name for nic in needed if nic.up is False]:
+    down = [nic.name for nic in needed if nic.up is False]
+    down += [port for port in e.down_ports if port in text.removeprefix("=").split(",") and not text.startswith("^")]
+    if down:
         message = f"{some(down)}: down, and {'selected by NCCL_IB_HCA or ' * bool(text)}nearest to a usable device"
         return Verdict("warn", message, "Check the cable and the subnet manager.", "host")
-    fastest = {n.link_layer: n.rate_gbit_per_s for n in sorted(needed, key=lambda nic: nic.rate_gbit_per_s or 0)}
-    if slow := [n for n in needed if n.rate_gbit_per_s and n.rate_gbit_per_s < (fastest[n.link_layer] or 0)]:
+    peers = sorted([*needed, *_relied_on(_ports(e), e.present)], key=lambda nic: nic.rate_gbit_per_s or 0)
+    fastest = {nic.link_layer: nic.rate_gbit_per_s or 0 for nic in peers if nic.up}
+    if slow := [n for n in needed if 0 < (n.rate_gbit_per_s or 0) < fastest.get(n.link_layer, 0)]:
         message = some(
             f"{n.name} runs at {n.rate_gbit_per_s:g} Gb/s, its peers at {fastest[n.link_layer]:g}" for n in slow
         )
@@ -98,6 +97,12 @@ def rdma_port(e: Evidence) -> Verdict:
     if unread := [nic.name for nic in needed if nic.up is None]:
         return skip(f"the state of {some(unread)} cannot be read")
     return ok(f"{plural(len(needed), 'port')} up")
+
+
+def _relied_on(ports: list[Nic], devices: list[Accelerator]) -> list[Nic]:
+    """Each device's nearest ports. One that is down counts only if no equally near one is up."""
+    nearest = NearestNics(ports)
+    return [nic for tied in map(nearest.to, devices) for nic in [nic for nic in tied if nic.up] or tied]
 
 
 def nccl_selects(text: str, name: str) -> bool:

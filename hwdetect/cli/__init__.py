@@ -42,11 +42,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     try:
         command = _take_command(arguments)
-        options = build_parser(command).parse_args(arguments)
-        status: int = options.main(options)
-        if sys.stdout:
-            sys.stdout.flush()
-        return status
+        try:
+            options = build_parser(command).parse_args(arguments)
+            return int(options.main(options))
+        finally:  # After --help too, which exits.
+            if sys.stdout:
+                sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python complains as it flushes at exit.
         return 141

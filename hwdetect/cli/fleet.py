@@ -3,6 +3,8 @@ fails a check or is missing.
 
   srun hwdetect doctor --json | hwdetect fleet -"""
 
+import contextlib
+import sys
 from collections.abc import Iterator
 
 from hwdetect.cli.shared import Arguments, Parser, options_of, positive, print_json, say, seconds
@@ -29,7 +31,8 @@ def main(arguments: Arguments) -> int:
         raise InputError("fleet needs reports, captures, - for standard input, or --ray ADDRESS")
     if arguments.ray is None and (arguments.root or arguments.env):
         raise InputError("--root and --env apply only on the nodes of --ray; give a capture as an input")
-    comparison = compare(_items(arguments), arguments.expect)
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its own news there.
+        comparison = compare(_items(arguments), arguments.expect)
     if not comparison.hosts and arguments.ray is None:
         raise InputError(
             "no report to compare: " + some((f"{p.source}: {p.message}" for p in comparison.problems), 3, "; ")

@@ -44,7 +44,9 @@ def compare(items: Iterable[Report | Problem], expected: int | None = None) -> C
     """Keeps only each host's name and each group's facts, so memory does not grow with the reports."""
     groups: dict[tuple[tuple[str, str], ...], list[str]] = {}
     findings: dict[tuple[str | None, str, str | None, str | None], list[str]] = {}
-    problems, sizes, names = [], Sizes(), Counter[str]()
+    problems, names = [], Counter[str]()
+    # A report has a device's marketed size, or NVML's, which can be 7% less.
+    sizes, device_sizes = Sizes(0.0025), Sizes(0.08)
     for item in items:
         if isinstance(item, Problem):
             problems.append(item)
@@ -57,7 +59,7 @@ def compare(items: Iterable[Report | Problem], expected: int | None = None) -> C
         name = item.name or machine.get("hostname") or item.source
         names[name] += 1
         name += f" ({item.source})" * (names[name] > 1)
-        groups.setdefault(tuple(facts_of(machine, sizes).items()), []).append(name)
+        groups.setdefault(tuple(facts_of(machine, sizes, device_sizes).items()), []).append(name)
         for check in checks:
             if check.get("status") in ("warn", "fail"):
                 findings.setdefault(

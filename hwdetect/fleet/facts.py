@@ -15,9 +15,9 @@ MACHINE = {
     "hostname": str,
     "cpu": {"model": str, "logical": int, "cores": int, "packages": int},
     "memory": {"total_bytes": int},
-    "numa": [{"kind": str}],
+    "numa": [{"kind": str, "id": int, "memory_bytes": int}],
     "accelerators": [DEVICE],
-    "nics": [{"name": str, "rdma": bool, "up": bool, "rate_gbit_per_s": float}],
+    "nics": [{"link_layer": str, "rdma": bool, "up": bool, "rate_gbit_per_s": float}],
     "drivers": {"*": str},
     "slice": {"name": str},
 }
@@ -40,19 +40,20 @@ def split_report(document: Any) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 class Sizes:
     """Gives sizes that are nearly equal one name: firmware and kernels reserve slightly different amounts."""
 
-    def __init__(self) -> None:
+    def __init__(self, tolerance: float) -> None:
+        self._tolerance = tolerance
         self._seen: list[int] = []
 
     def name(self, size: int | None) -> str:
         if not size:
             return "unknown"
-        near = next((seen for seen in self._seen if abs(seen - size) <= max(GIB // 4, size // 400)), None)
+        near = next((seen for seen in self._seen if abs(seen - size) <= max(GIB // 4, size * self._tolerance)), None)
         if near is None:
             self._seen.append(size)
         return f"{round((near or size) / GIB, 1):g} GiB"
 
 
-def facts_of(machine: dict[str, Any], sizes: Sizes) -> Facts:
+def facts_of(machine: dict[str, Any], sizes: Sizes, device_sizes: Sizes) -> Facts:
     cpu, devices = machine["cpu"], machine["accelerators"]
     facts: dict[str, object] = {
         "CPU model": cpu.get("model"),
@@ -72,13 +73,14 @@ def facts_of(machine: dict[str, Any], sizes: Sizes) -> Facts:
         facts[f"{name} state"] = (
             "working" if device.get("state") in ("usable", "masked", "not_granted") else device.get("state")
         )
-        # Only doctor's reports have NVML's exact size, so it counts only where the variant does not settle it.
-        whole = device.get("variant") and not device.get("partition")
-        facts[f"{name} memory"] = "as its model's" if whole else sizes.name(device.get("memory_bytes"))
+        facts[f"{name} memory"] = device_sizes.name(device.get("memory_bytes"))
+    nodes = [node for node in machine.get("numa") or () if node.get("kind") != "device"]
+    for node in nodes if len(nodes) > 1 else ():
+        facts[f"node {node.get('id')} memory"] = sizes.name(node.get("memory_bytes"))
     for vendor, version in sorted((machine.get("drivers") or {}).items()):
         facts[f"{vendor} driver"] = version
-    ports = [nic for nic in machine.get("nics") or () if nic.get("rdma")]
-    facts["RDMA ports"] = _tally(map(_port, ports))  # Their names differ between like hosts.
+    for fact, rdma in (("RDMA ports", True), ("other NICs", False)):  # Their names differ between like hosts.
+        facts[fact] = _tally(_port(nic) for nic in machine.get("nics") or () if bool(nic.get("rdma")) == rdma)
     if machine.get("slice"):
         facts["TPU slice"] = machine["slice"].get("name")
     return {key: "unknown" if value is None else str(value) for key, value in facts.items()}
@@ -87,7 +89,8 @@ def facts_of(machine: dict[str, Any], sizes: Sizes) -> Facts:
 def _port(nic: dict[str, Any]) -> str:
     if not nic.get("up"):
         return "down" if nic.get("up") is False else "unknown"
-    return f"{nic['rate_gbit_per_s']:g} Gb/s" if nic.get("rate_gbit_per_s") else "up"
+    rate = f"{nic['rate_gbit_per_s']:g} Gb/s" if nic.get("rate_gbit_per_s") else "up"
+    return f"{nic.get('link_layer') or ''} {rate}".strip()
 
 
 def _tally(values: Any) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from math import gcd
 from typing import IO, Any
 
 from hwdetect.checks import diagnose
@@ -15,11 +16,12 @@ from hwdetect.fleet import Problem, Report
 from hwdetect.host import open_host
 from hwdetect.host.archive import is_archive
 from hwdetect.options import Options
-from hwdetect.srun import untag
+from hwdetect.srun import task_of, untag
+from hwdetect.text import MAX_ID, format_list
 
 MAX_REPORT_CHARACTERS = 16 << 20
 LABEL = re.compile(r" *([0-9]{1,9}): ")  # srun --label
-START = re.compile(r'(?<!"machine":)(?<!"machine": )\{ ?"schema":')
+START = re.compile(r'(?<!"machine":)(?<!"machine": )\{\s*"schema":')
 MESSAGES = ("srun:", "slurmstepd:", "hwdetect:")
 
 Item = Report | Problem
@@ -53,6 +55,7 @@ def read_stream(stream: IO[bytes], source: str) -> Iterator[Item]:
     buffered: Any = stream
     text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]), errors="replace")
     pending: dict[tuple[str, str], _Pieces] = {}
+    tasks: set[int] = set()
     strays, first_stray, empty = 0, "", True
     for number, line in enumerate(iter(lambda: text.readline(MAX_REPORT_CHARACTERS), ""), 1):
         line = line.rstrip("\n").lstrip("\ufeff")
@@ -69,6 +72,8 @@ def read_stream(stream: IO[bytes], source: str) -> Iterator[Item]:
             strays, first_stray = strays + 1, first_stray or f"line {number} is not a report: {line[:80]!r}"
             continue
         where = f"{source}, task {label[1]}" if label else source if number == 1 else f"{source}, line {number}"
+        if label or tag:
+            tasks.add(int(label[1]) if label else task_of(tag))
         pieces = pending.setdefault(key, _Pieces(where))
         if (documents := pieces.add(piece)) is not None:
             yield from (Report(pieces.source, document) for document in documents)
@@ -78,6 +83,9 @@ def read_stream(stream: IO[bytes], source: str) -> Iterator[Item]:
             return
     for pieces in pending.values():
         yield from pieces.damaged()
+    # With a report from one task of each host, the numbers go up in steps.
+    if len(tasks) > 1 and (silent := set(range(0, min(max(tasks), MAX_ID), gcd(*tasks))) - tasks):
+        yield Problem(source, f"no report came from task {format_list(silent)}")
     if strays or empty:
         yield Problem(source, first_stray + f", nor are {strays - 1} more" * (strays > 1) or "it is empty")
 

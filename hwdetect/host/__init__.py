@@ -60,11 +60,10 @@ class Host:
             return None
         if len(data) == head:
             data = data[: data.rfind(b"\n") + 1]
-        data = data.rstrip(b"\0")
         try:
             if len(data) > MAX_FILE_BYTES:
                 raise ValueError(f"it is beyond the limit of {MAX_FILE_BYTES >> 20} MiB")
-            if not data or b"\0" in data:
+            if not (data := data.rstrip(b"\0")) or b"\0" in data:
                 raise ValueError("it is not text" if data else "it is empty")
             value = parse(data.decode(errors="replace").lstrip("\ufeff").strip())
         except (ValueError, LookupError) as error:

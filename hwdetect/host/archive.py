@@ -11,7 +11,7 @@ from hwdetect.host.system import MAX_FILE_BYTES, failure
 
 MAX_MEMBERS = 200_000
 MAX_CONTENT_BYTES = 64 << 20
-MAX_STREAM_BYTES = 256 << 20
+MAX_STREAM_BYTES = 512 << 20
 MAX_NAME_LENGTH = 4096
 COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "lzma", b"BZh": "bz2"}
 FOLDER = stat.S_IFDIR | 0o755
@@ -28,14 +28,17 @@ class Archive(Root):
         self._members: dict[str, tuple[int, str | None]] = {}
         self._data: dict[str, bytes] = {}
         self._listings: dict[str, list[str]] = {"": []}
-        self._held = 0
+        self._held = self._count = 0
         try:
             with open(path, "rb") as file:
                 head = file.peek(512)
                 if not is_archive(head):
                     raise InputError("it is neither a folder nor a tar archive")
                 module = next((name for magic, name in COMPRESSIONS.items() if head.startswith(magic)), None)
-                self._load(_Bounded(__import__(module).open(file) if module else file))
+                stream = __import__(module).open(file) if module else file
+                _measure(stream)
+                stream.seek(0)
+                self._load(_Bounded(stream))
         except (InputError, PermissionError) as error:
             raise InputError(f"cannot use {path} as a root: {describe(error)}") from None
         except Exception as error:  # Each decompressor has exceptions of its own.
@@ -46,17 +49,13 @@ class Archive(Root):
 
     def _load(self, stream: "_Bounded") -> None:
         tar: Any = tarfile.TarFile(fileobj=stream)  # type: ignore[arg-type]
-        count = 0
         while member := tar.next():
             tar.members.clear()
-            if max(count := count + 1, len(self._members)) > MAX_MEMBERS:
-                raise InputError(f"it has more than the limit of {MAX_MEMBERS} members")
+            self._count += 1
             self._add(tar, member)
         # tarfile stops without a word at a header that is cut short or damaged.
         if stream.last != bytes(tarfile.BLOCKSIZE):
             raise EOFError("it has no end marker")
-        while stream.read(1 << 20):  # The checksum is at the end.
-            pass
 
     def _add(self, tar: Any, member: tarfile.TarInfo) -> None:
         if max(len(member.name), len(member.linkname)) > MAX_NAME_LENGTH:
@@ -89,6 +88,7 @@ class Archive(Root):
 
     def _hold(self, size: int) -> None:
         self._held += size
+        _check_members(max(self._count, len(self._members)))
         if self._held > MAX_CONTENT_BYTES:
             raise InputError(f"its names and contents are beyond the limit of {MAX_CONTENT_BYTES >> 20} MiB")
 
@@ -104,6 +104,22 @@ class Archive(Root):
         return self._listings.get(self._prefix + real, [])
 
 
+def _measure(stream: IO[bytes]) -> None:
+    """A fast first pass, so that a bomb is refused at once. It also has the compressor verify its checksum."""
+    size = headers = 0
+    while chunk := stream.read(1 << 20):
+        size += len(chunk)
+        headers += chunk.count(b"ustar") - chunk[156 :: tarfile.BLOCKSIZE].count(tarfile.XHDTYPE)
+        _check_members(headers)
+        if size > MAX_STREAM_BYTES:
+            raise InputError(f"it unpacks to beyond the limit of {MAX_STREAM_BYTES >> 20} MiB")
+
+
+def _check_members(count: int) -> None:
+    if count > MAX_MEMBERS:
+        raise InputError(f"it has more than the limit of {MAX_MEMBERS} members")
+
+
 def _inside(name: str) -> str:
     """A member's path in the root, or '' for one that tries to leave it."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
@@ -111,7 +127,7 @@ def _inside(name: str) -> str:
 
 
 class _Bounded:
-    """A forward-only stream with limits: tarfile would otherwise read a header of whatever size it claims."""
+    """A forward-only stream: tarfile would otherwise read a header of whatever size it claims."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -131,11 +147,8 @@ class _Bounded:
     def read(self, size: int) -> bytes:
         if size < 0:
             raise EOFError("a member has an impossible size")
-        if size > MAX_FILE_BYTES or self._position > MAX_STREAM_BYTES:
-            raise InputError(
-                f"it unpacks beyond the limit of {MAX_FILE_BYTES >> 20} MiB a member "
-                f"or {MAX_STREAM_BYTES >> 20} MiB in all"
-            )
+        if size > MAX_FILE_BYTES:
+            raise InputError(f"a header is beyond the limit of {MAX_FILE_BYTES >> 20} MiB")
         self.last = self._stream.read(size)
         self._position += len(self.last)
         return self.last

@@ -107,8 +107,8 @@ def cpu_budget() -> int:
     host = open_host()
     cpu, _ = examine_cpu(host, Options(purpose="pinning"))
     launched = read_rank(host.env)
-    if given := given_share(cpu, host.env, launched):
+    if given := given_share(cpu, host.env, launched, launched):
         return min(given, cpu.budget)
     ranks = launched.size or 1
-    of_mask = len(cpu.allowed) // (1 if is_bound(cpu, launched) else ranks)
+    of_mask = len(cpu.allowed) // (1 if is_bound(cpu, host.env, launched) else ranks)
     return max(1, min(of_mask, int(cpu.quota / ranks)) if cpu.quota else of_mask)

@@ -1,19 +1,20 @@
 """This process's placement: the plan's, bent by what its launcher has already done and by what it cannot see."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hwdetect.detection import examine, examine_cpu
 from hwdetect.errors import InputError, describe
 from hwdetect.host import Host
-from hwdetect.model import Cpu, Machine, Notice
+from hwdetect.model import Accelerator, Cpu, Machine, Notice
 from hwdetect.options import Options
-from hwdetect.pinning.launchers import MAX_RANKS, Env, Rank, read_rank
+from hwdetect.pinning.launchers import Env, Rank, overridden, read_rank
 from hwdetect.pinning.memory import MemoryPolicy
 from hwdetect.pinning.planner import Placement, Planner, assign_devices, choose_devices, exported
-from hwdetect.text import natural, parse_list
+from hwdetect.text import parse_list
 
-SHARE = "HWDETECT_SHARE"  # Which launcher's rank the exported facts were worked out for.
+SHARE = "HWDETECT_SHARE"  # The launcher's rank and the rank in effect, when the exported facts were worked out.
 
 
 class Request(NamedTuple):
@@ -52,74 +53,83 @@ def _unpinned(cpu: Cpu, why: str) -> Placement:
 
 def place(machine: Machine, env: Env, request: Request) -> tuple[Placement, tuple[Notice, ...]]:
     launched = read_rank(env)
-    me = _overridden(launched, request)
+    me = overridden(launched, request.rank, request.ranks)
     warnings = [Notice("rank", me.problem, "launcher")] if me.problem else []
-    planner = Planner(machine, request.cpus, request.memory, request.threads)
     try:
         pool = choose_devices(machine, request.devices)
     except InputError as error:
         warnings.append(Notice("device", f"{error}; the choice is ignored", "--device"))
         pool = choose_devices(machine)
-    rank = me.rank or 0
-    size = 1 if me.rank is None else me.size or max(rank + 1, 2)
-    keep_mask = share = None
-    assigned = assign_devices(pool, size, request.devices_per_rank)
-    others = pool and sum((d.vendor, d.kind) == (pool[0].vendor, pool[0].kind) for d in machine.accelerators) > len(
-        pool
-    )
-    if size > 1 and (me.owns_devices or (others and len(pool) <= (request.devices_per_rank or 1))):
-        assigned, share = [pool] * size, "as its neighbours' devices cannot be seen"
-    elif me.rank is not None and not me.size:
-        share = "as the number of local ranks is unknown"
-        keep_mask = None if pool else f"keeps every allowed CPU, {share}"
-    given = given_share(machine.cpu, env, launched) if request.rank is None else None
-    if given or is_bound(machine.cpu, me):
-        keep_mask = "keeps the CPUs that " + ("hwdetect gave it before" if given else f"{me.launcher} gave it")
-        # The other ranks' masks are elsewhere, so only the quota is still to be divided.
-        quota = machine.cpu.quota and machine.cpu.quota / size
-        alone = machine._replace(cpu=machine.cpu._replace(quota=given or quota))
-        planner = Planner(alone, request.cpus, request.memory, request.threads)
-        placement, problems = planner.place([assigned[rank]], keep_mask)[0], planner.warnings([0])
-        problems = tuple(p._replace(message=p.message.removeprefix("rank 0: ")) for p in problems)
-    else:
-        placement, problems = planner.place(assigned, keep_mask, share)[rank], planner.warnings([rank])
+    company = _company(machine, me, pool, request)
+    quota = machine.cpu.quota and machine.cpu.quota * len(company.assigned) / (me.size or 1)
+    keep_mask = None
+    given = given_share(machine.cpu, env, launched, me)
+    if given or is_bound(machine.cpu, env, me):
+        # The other ranks' CPUs are elsewhere, so only the quota is still to be divided.
+        keep_mask = f"keeps the CPUs that {'hwdetect' if given else me.launcher} gave it"
+        quota = given or (quota and quota / len(company.assigned))
+        company = _Company([company.assigned[company.position]])
+    elif company.share and not pool:
+        keep_mask = f"keeps every allowed CPU, {company.share}"
+    machine = machine._replace(cpu=machine.cpu._replace(quota=quota))
+    planner = Planner(machine, request.cpus, request.memory, request.threads)
+    placement = planner.place(company.assigned, keep_mask, company.share)[company.position]
     placement = exported(placement._replace(rank=me.rank), bool(request.threads))
-    return placement._replace(env={**placement.env, SHARE: launched.signature}), (*warnings, *problems)
+    marker = {SHARE: f"{launched.signature} {me.signature}"}
+    return placement._replace(env=placement.env | marker), (*warnings, *planner.warnings(company.position))
 
 
-def given_share(cpu: Cpu, env: Env, launched: Rank) -> int | None:
+class _Company(NamedTuple):
+    """The devices of the ranks that this one can know about, and its position among them."""
+
+    assigned: list[list[Accelerator]]
+    position: int = 0
+    share: str | None = None  # Why they share their node instead of slicing it.
+
+
+def _company(machine: Machine, me: Rank, pool: list[Accelerator], request: Request) -> _Company:
+    if me.rank is None or me.size == 1:
+        return _Company(assign_devices(pool, 1, request.devices_per_rank))
+    assigned = assign_devices(pool, me.size or me.rank + 2, request.devices_per_rank)
+    family = [d for d in machine.accelerators if pool and (d.vendor, d.kind) == (pool[0].vendor, pool[0].kind)]
+    # A framework's workers all have the same grant, so only a mask or a choice can differ between them.
+    narrowed = me.may_be_bound or request.devices or any(device.state == "masked" for device in family)
+    sees_only_its_own = narrowed and len(family) > len(pool) <= (request.devices_per_rank or me.devices or 1)
+    if not me.size:
+        return _Company([pool if sees_only_its_own else assigned[me.rank]], 0, "as the number of ranks is unknown")
+    if not sees_only_its_own:
+        return _Company(assigned, me.rank)
+    nodes = {device.numa_node for device in pool}
+    neighbours = -(-me.size * sum(device.numa_node in nodes for device in family) // len(family))  # Likely, not known.
+    return _Company([pool] * neighbours, 0, "as the other ranks' devices cannot be seen")
+
+
+def given_share(cpu: Cpu, env: Env, launched: Rank, me: Rank) -> int | None:
     """The CPU budget that `run` or `bind` has already given this rank, if it still holds.
 
     It does not if a launcher has started ranks since, or has carried the variables to other CPUs.
     """
+    then_launched, _, then_me = (env(SHARE) or "").partition(" ")
+    same_rank = me == launched or then_me.partition(":")[2] == me.signature.partition(":")[2]
+    if then_launched != launched.signature or then_me == Rank().signature or not same_rank:
+        return None
+    budget = env("HWDETECT_RANK_BUDGET") or ""
+    return int(budget) if re.fullmatch("[0-9]{1,9}", budget) and set(cpu.allowed) <= _given_cpus(env) else None
+
+
+def _given_cpus(env: Env) -> set[int]:
     try:
-        if env(SHARE) == launched.signature and set(cpu.allowed) <= set(parse_list(env("HWDETECT_CPUS") or "")):
-            return natural(env("HWDETECT_RANK_BUDGET") or "") or None
+        return set(parse_list(env("HWDETECT_CPUS") or ""))
     except ValueError:
-        pass
-    return None
+        return set()
 
 
-def _overridden(launched: Rank, request: Request) -> Rank:
-    if request.rank is None and request.ranks is None:
-        return launched
-    try:
-        rank = launched.rank if request.rank is None else natural(str(request.rank))
-        size = launched.size if request.ranks is None else natural(str(request.ranks))
-    except ValueError as error:
-        return Rank(problem=f"the rank is ignored: {error}")
-    if rank is None:
-        return Rank(problem=None if size == 1 else "the number of ranks is given, but there is no rank")
-    limit = MAX_RANKS if size is None else size
-    if not rank < limit <= MAX_RANKS:
-        return Rank(problem=f"there is no local rank {rank} among {limit}, so the rank is ignored")
-    return Rank("--rank", rank, size) if request.rank is not None else launched._replace(size=size, problem=None)
-
-
-def is_bound(cpu: Cpu, me: Rank) -> bool:
+def is_bound(cpu: Cpu, env: Env, me: Rank) -> bool:
     """Whether the launcher has given this task CPUs of its own."""
+    allowed = set(cpu.allowed)
     if not me.may_be_bound:
         return False
     if me.said_bound is not None:
-        return me.said_bound and len(cpu.allowed) < len(cpu.online)
-    return set(cpu.allowed) < set(cpu.cpuset or cpu.online).intersection(cpu.online)
+        return me.said_bound and len(allowed) < len(cpu.online)
+    # A mask that an outer `hwdetect run` gave the launcher itself is common to all of its ranks.
+    return allowed < set(cpu.cpuset or cpu.online).intersection(cpu.online) and allowed != _given_cpus(env)

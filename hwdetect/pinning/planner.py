@@ -15,7 +15,7 @@ from hwdetect.text import format_list, plural, some
 CPU_MODES = ("exclusive", "node", "socket")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 # Detection's warnings that have no bearing on where a rank goes.
-HARMLESS = ("nvml-absent", "site-registry", "tpu-slice", "jax-disagrees")
+HARMLESS = ("nvml-absent", "site-registry", "cgroup-hidden", "tpu-slice", "jax-disagrees")
 
 
 class Placement(NamedTuple):
@@ -63,7 +63,7 @@ def plan(
     if ranks is None:
         ranks = max(1, len(pool) // (devices_per_rank or 1))
     placements = planner.place(assign_devices(pool, ranks, devices_per_rank))
-    return Plan(tuple(placements), planner.warnings(range(ranks)))
+    return Plan(tuple(placements), planner.warnings())
 
 
 def choose_devices(machine: Machine, wanted: Sequence[int | str] | None = None) -> list[Accelerator]:
@@ -114,7 +114,7 @@ class Planner:
         self._nics = [nic for nic in machine.nics if nic.rdma and nic.up and nic.granted is not False]
         self._nearest = NearestNics(self._nics)
         self._position = {device.id: position for position, device in enumerate(machine.accelerators)}
-        self._problems: dict[tuple[str, str], list[int]] = {}
+        self._problems: dict[tuple[str, str], set[int]] = {}
 
     def place(
         self, assigned: list[list[Accelerator]], keep_mask: str | None = None, share: str | None = None
@@ -148,17 +148,17 @@ class Planner:
             placements.append(self._placement(rank, devices, masks[rank], sharers[masks[rank]], len(ranks), reason))
         return placements
 
-    def warnings(self, ranks: Sequence[int]) -> tuple[Notice, ...]:
-        """Those that concern `ranks`."""
+    def warnings(self, only: int | None = None) -> tuple[Notice, ...]:
+        """Those of all ranks, or `only` one's."""
         own = [
-            Notice(id, f"rank{'s' * (len(hit) > 1)} {format_list(hit)}: {message}", "plan")
-            for (id, message), concerned in self._problems.items()
-            if (hit := set(concerned).intersection(ranks))
+            Notice(id, f"rank{'s' * (len(ranks) > 1)} {format_list(ranks)}: " * (only is None) + message, "plan")
+            for (id, message), ranks in self._problems.items()
+            if only is None or only in ranks
         ]
         return (*(warning for warning in self._machine.warnings if warning.id not in HARMLESS), *own)
 
     def _warn(self, rank: int, id: str, message: str) -> None:
-        self._problems.setdefault((id, message), []).append(rank)
+        self._problems.setdefault((id, message), set()).add(rank)
 
     def _homes(self, rank: int, devices: list[Accelerator]) -> list[int | None]:
         """The nodes with allowed CPUs beside these devices. None at all means that the rank keeps its mask."""
@@ -223,7 +223,7 @@ class Planner:
         self, rank: int, devices: list[Accelerator], cpus: Ids, sharers: int, ranks: int, reason: str
     ) -> Placement:
         quota = self._machine.cpu.quota
-        limit = int(quota / ranks) if quota else len(cpus)
+        limit = int(quota / ranks + 1e-9) if quota else len(cpus)
         threads = max(1, min(len(self._cores.of(cpus)) // sharers, limit))
         nodes = {self._node_of.get(cpu) for cpu in cpus}
         memory = self._memory.for_nodes(nodes)

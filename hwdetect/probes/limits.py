@@ -9,6 +9,8 @@ from hwdetect.model import Ids
 from hwdetect.text import natural, parse_fields, parse_list, parse_mask
 
 STATUS = "/proc/self/status"
+MOUNTINFO = "/proc/self/mountinfo"
+NO_LIMIT = "no cgroup limit"
 V1_UNLIMITED = 1 << 62
 
 
@@ -35,16 +37,16 @@ def read_limits(host: Host) -> Limits:
     groups, mounts = host.read("/proc/self/cgroup", parse_cgroups) or {}, read_mounts(host)
 
     def tightest(name: str, controller: str, limits: Callable[[Host, str], dict[str, float | None]]) -> float | None:
-        found = {
-            path: limit
-            for folder in _folders(host, controller, groups, mounts)
-            for path, limit in limits(host, folder).items()
-            if limit is not None
-        }
+        folders = _folders(host, controller, groups, mounts)
+        found = {path: limit for folder in folders for path, limit in limits(host, folder).items() if limit is not None}
         if found:
             sources[name] = min(found, key=found.__getitem__)
+        else:
+            sources[name] = NO_LIMIT if folders else "no visible cgroup"
         return min(found.values(), default=None)
 
+    if groups and not any(mount.kind in ("cgroup", "cgroup2") for mount in mounts):
+        host.warn("cgroup-hidden", "no cgroup filesystem is visible, so this process's limits are unknown", MOUNTINFO)
     quota, memory = tightest("quota", "cpu", _quotas), tightest("limit_bytes", "memory", _memory_limits)
     cpusets = (
         host.read(f"{folder}/{name}", parse_list)
@@ -75,7 +77,7 @@ def parse_cgroups(text: str) -> dict[str, str]:
 
 def read_mounts(host: Host) -> list[Mount]:
     """What is visible: of several mounts on one point, the last."""
-    mounts = host.read("/proc/self/mountinfo", parse_mountinfo) or host.read("/proc/mounts", _parse_mounts) or ()
+    mounts = host.read(MOUNTINFO, parse_mountinfo) or host.read("/proc/mounts", _parse_mounts) or ()
     return list({mount.point: mount for mount in mounts}.values())
 
 
@@ -115,7 +117,7 @@ def _folders(host: Host, controller: str, groups: dict[str, str], mounts: list[M
     if mounts:
         # For instance a cgroup namespace with the host's mount, whose files are the machine's and not the job's.
         message = f"this process's cgroup is not visible under {mounts[0].point}, so its limits are unknown"
-        host.warn("cgroup-hidden", message, "/proc/self/mountinfo")
+        host.warn("cgroup-hidden", message, MOUNTINFO)
     return []
 
 

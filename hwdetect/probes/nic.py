@@ -12,10 +12,13 @@ LINK_LAYERS = {1: "Ethernet", 32: "InfiniBand"}
 OPERSTATES = {"up": True, "unknown": None} | dict.fromkeys(
     ("down", "lowerlayerdown", "notpresent", "dormant", "testing"), False
 )
+ACTIVE = 4
+
+Port = tuple[str | None, bool | None, float | None]  # Link layer, whether it is up, and Gb/s.
 
 
 def read_nics(host: Host, locator: Locator) -> tuple[Nic, ...]:
-    def nic(name: str, folder: str, rdma: bool, port: tuple[str | None, bool | None, float | None]) -> Nic:
+    def nic(name: str, folder: str, rdma: bool, port: Port) -> Nic:
         addresses = re.findall(f"/({ADDRESS})(?=/|$)", host.resolve(f"{folder}/device") or "")
         pci = addresses[-1] if addresses else None
         granted = bool(host.may_open(f"/dev/infiniband/{verbs[name]}")) if name in verbs else None
@@ -23,7 +26,7 @@ def read_nics(host: Host, locator: Locator) -> tuple[Nic, ...]:
         return Nic(name, pci, node, rdma, *port, granted, locator.bridges(pci) if pci else None)
 
     verbs = {host.read(f"{VERBS}/{name}/ibdev", str): name for name in host.names(VERBS, r"uverbs\d+") or ()}
-    nics = [nic(name, f"{RDMA}/{name}", True, _best_port(host, f"{RDMA}/{name}")) for name in host.names(RDMA) or ()]
+    nics = [nic(name, f"{RDMA}/{name}", True, _best_port(host, name)) for name in host.names(RDMA) or ()]
     taken = {found.pci for found in nics if found.pci}
     for name in host.names(NET) or ():
         folder = f"{NET}/{name}"
@@ -36,16 +39,22 @@ def read_nics(host: Host, locator: Locator) -> tuple[Nic, ...]:
     return tuple(nics)
 
 
-def _best_port(host: Host, device: str) -> tuple[str | None, bool | None, float | None]:
-    ports = [
-        (
-            host.read(f"{device}/ports/{port}/link_layer", str),
-            host.read(f"{device}/ports/{port}/state", lambda text: natural(text.partition(":")[0]) == 4),
-            host.read(f"{device}/ports/{port}/rate", _parse_rate, restricted=True),
+def read_ports(host: Host, name: str) -> dict[int, Port]:
+    folder = f"{RDMA}/{name}/ports"
+    return {
+        port: (
+            host.read(f"{folder}/{port}/link_layer", str),
+            host.read(f"{folder}/{port}/state", lambda text: natural(text.partition(":")[0]) == ACTIVE),
+            host.read(f"{folder}/{port}/rate", _parse_rate, restricted=True),
         )
-        for port in host.numbered(device + "/ports/{}")
-    ]
-    return max(ports, key=lambda port: (bool(port[1]), port[2] or 0), default=(None, None, None))
+        for port in host.numbered(folder + "/{}")
+    }
+
+
+def _best_port(host: Host, name: str) -> Port:
+    return max(
+        read_ports(host, name).values(), key=lambda port: (bool(port[1]), port[2] or 0), default=(None, None, None)
+    )
 
 
 def _parse_rate(text: str) -> float:
@@ -54,7 +63,7 @@ def _parse_rate(text: str) -> float:
     return float(found[1]) if found[2] else int(found[1])
 
 
-def _link(host: Host, folder: str) -> tuple[str | None, bool | None, float | None]:
+def _link(host: Host, folder: str) -> Port:
     # An interface that is down refuses to give its speed, and a virtual one says -1.
     megabits = host.read(f"{folder}/speed", lambda text: 0 if text == "-1" else natural(text), restricted=True)
     return (

@@ -59,7 +59,7 @@ def mark_device_memory(host: Host, nodes: tuple[NumaNode, ...], coherent: list[s
     unnamed = None in named.values()
     return tuple(
         node._replace(kind="device")
-        if not node.cpus and (unnamed or node.id in named.values() or node.memory_bytes == 0)
+        if not node.cpus and (unnamed or node.id in named.values() or not node.memory_bytes)
         else node
         for node in nodes
     )

@@ -5,11 +5,19 @@ from math import prod
 
 from hwdetect.host import Host
 from hwdetect.model import Accelerator, Slice
-from hwdetect.registry.slices import format_shape, generation_named, parse_shape
+from hwdetect.registry.slices import Shape, format_shape, generation_named, parse_shape
 from hwdetect.text import natural
 
 FILES = ("/etc/tpu/tpu-env", "/home/tpu-runtime/tpu-env")
-KEYS = ("ACCELERATOR_TYPE", "TOPOLOGY", "WORKER_ID", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
+KEYS = (
+    "ACCELERATOR_TYPE",
+    "TOPOLOGY",
+    "HOST_BOUNDS",
+    "CHIPS_PER_HOST_BOUNDS",
+    "WORKER_ID",
+    "MEGASCALE_NUM_SLICES",
+    "MEGASCALE_SLICE_ID",
+)
 METADATA = dict.fromkeys(("tpu-env", "accelerator-type", "agent-worker-number", "error"), str)
 
 Settings = dict[str, tuple[str, str]]  # Key to value and source.
@@ -17,31 +25,27 @@ Settings = dict[str, tuple[str, str]]  # Key to value and source.
 
 def read_slice(host: Host, chips: list[Accelerator], metadata: bool) -> Slice | None:
     settings = _settings(host, metadata)
-    (name, source), (topology, _) = (settings.get(key, ("", "")) for key in ("ACCELERATOR_TYPE", "TOPOLOGY"))
-    if not name and not topology:
+    name, source = settings.get("ACCELERATOR_TYPE") or settings.get("TOPOLOGY") or ("", "")
+    if not name:
         return None
-    source = source or settings["TOPOLOGY"][1]
-    stem, _, size = name.lower().partition("-")
-    generation = generation_named(stem or chips[0].model or "")
+    shape, shape_source = _stated_shape(settings)
+    chip, cores = chips[0], chips[0].tensor_cores or 1
+    stem, _, size = name.lower().partition("-") if "ACCELERATOR_TYPE" in settings else (chip.model or "", "", "")
+    generation = generation_named(stem)
+    count, odd = divmod(int(size), cores) if re.fullmatch("[0-9]{1,7}", size) else (prod(shape or (0,)), 0)
     model = generation.model if generation else stem
-    cores = chips[0].tensor_cores
-    if not cores or model != chips[0].model or (name and not re.fullmatch("[1-9][0-9]{0,6}", size)):
-        message = f"the slice {name or topology!r} does not fit the {chips[0].name or 'unknown'} chips on the bus"
-        host.warn("tpu-slice", message, source)
+    if model != chip.model or odd or not count or (generation and not generation.shapes_of(count)):
+        host.warn("tpu-slice", f"{name!r} is no slice of the {chip.name or 'unknown'} chips on the bus", source)
         return None
-    shape = (
-        parse_shape(topology.lower()) if re.fullmatch(r"(?i)([1-9][0-9]{0,3}x){1,2}[1-9][0-9]{0,3}", topology) else ()
-    )
-    count = int(size) // cores if name else prod(shape or (0,))
-    if topology and prod(shape or (0,)) != count:
-        host.warn("tpu-slice", f"the topology {topology!r} does not fit the slice {name}", settings["TOPOLOGY"][1])
+    usual = generation.shapes_of(count)[0] if generation else ()
+    shape = shape[:2] if len(usual) == 2 and shape[2:] == (1,) else shape  # Bounds always have three axes.
+    if not shape_source:
+        shape, shape_source = usual, "the most cube-like shape of that size"
+    elif prod(shape or (0,)) != count or len(shape) != len(usual or shape):
+        host.warn("tpu-slice", f"the topology in {shape_source} does not fit the slice {name}", shape_source)
         shape = ()
-    elif not topology and generation:
-        shape = next(iter(generation.shapes_of(count)), ())
-    if not count:
-        return None
     hosts, rest = divmod(count, len(chips))
-    if count < len(chips) or rest:
+    if rest:
         host.warn("tpu-slice", f"a slice of {count} chips cannot be made of hosts with {len(chips)}", source)
 
     def number(key: str) -> int | None:
@@ -52,19 +56,30 @@ def read_slice(host: Host, chips: list[Accelerator], metadata: bool) -> Slice | 
             return None
 
     return Slice(
-        f"{generation.names[0] if generation else model}-{count * cores}",
-        count,
-        format_shape(shape) or None,
-        None if rest else hosts,
-        number("WORKER_ID"),
-        number("MEGASCALE_NUM_SLICES"),
-        number("MEGASCALE_SLICE_ID"),
-        sources={
-            "name": source,
-            "topology": settings["TOPOLOGY"][1] if topology else "the most cube-like shape of that size",
-            "hosts": f"{len(chips)} chips on this host's bus",
-        },
+        name=f"{generation.names[0] if generation else model}-{count * cores}",
+        count=count,
+        topology=format_shape(shape) or None,
+        hosts=None if rest else hosts,
+        worker_id=number("WORKER_ID"),  # It can exceed `hosts`: GKE may run a worker on each NUMA node.
+        slices=number("MEGASCALE_NUM_SLICES"),
+        slice_id=number("MEGASCALE_SLICE_ID"),
+        sources={"name": source, "topology": shape_source, "hosts": f"{len(chips)} chips on this host's bus"},
     )
+
+
+def _stated_shape(settings: Settings) -> tuple[Shape, str]:
+    """The topology and its source; an empty shape if it is garbled, and an empty source if none is stated."""
+
+    def sides(key: str) -> Shape:
+        text = settings[key][0].lower().replace(",", "x").replace(" ", "")
+        return parse_shape(text)[:3] if re.fullmatch(r"([1-9][0-9]{0,3}x){1,3}[1-9][0-9]{0,3}", text) else ()
+
+    if "TOPOLOGY" in settings:
+        return sides("TOPOLOGY"), settings["TOPOLOGY"][1]
+    if "HOST_BOUNDS" in settings and "CHIPS_PER_HOST_BOUNDS" in settings:
+        pairs = zip(sides("HOST_BOUNDS"), sides("CHIPS_PER_HOST_BOUNDS"), strict=False)
+        return tuple(hosts * chips for hosts, chips in pairs), settings["HOST_BOUNDS"][1]
+    return (), ""
 
 
 def parse_tpu_env(text: str) -> dict[str, str]:
@@ -91,6 +106,8 @@ def _settings(host: Host, metadata: bool) -> Settings:
     layers.append({key: (text, name) for key, name in variables.items() if (text := (host.env(name) or "").strip())})
     settings: Settings = {}
     for layer in layers:
-        names = {found["ACCELERATOR_TYPE"][0].lower() for found in (settings, layer) if "ACCELERATOR_TYPE" in found}
-        settings = layer if len(names) > 1 else settings | layer  # Never one slice's name with another's topology.
+        sizes = {
+            found["ACCELERATOR_TYPE"][0].partition("-")[2] for found in (settings, layer) if "ACCELERATOR_TYPE" in found
+        }
+        settings = layer if len(sizes) > 1 else settings | layer  # Never one slice's name with another's topology.
     return settings

@@ -10,6 +10,8 @@ def match(devices: tuple[Accelerator, ...], tpu_slice: Slice | None) -> Match | 
     cards = len({device.pci if device.partition else device.id for device in family})
     if len({device.variant for device in family}) != 1 or not (variant := family[0].variant):
         return None
+    if any(device.partition and device.id == device.pci for device in family):  # A guest's share of a card.
+        return None
     if family[0].kind == "tpu":
         from hwdetect.registry.slices import generation_named
 

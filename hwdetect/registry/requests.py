@@ -6,7 +6,7 @@ from typing import Any
 from hwdetect.errors import InputError, one_of
 from hwdetect.registry import data
 from hwdetect.registry.catalog import Catalog, Variant, load_catalog, shared_facts
-from hwdetect.registry.devices import by_pci_id, facts_for_name
+from hwdetect.registry.devices import by_pci_id, facts_for_name, words
 from hwdetect.registry.entry import GKE, Entry, accelerator_entry
 from hwdetect.registry.offers import Offer, offer_named, offers
 from hwdetect.registry.slices import generations
@@ -114,7 +114,8 @@ def _gpu_request(catalog: Catalog, name: str) -> Entry | None:
         sizes = sorted({size for offer in candidates for size in offer.sizes()}) or [1]
         options = " or ".join(f"{stem}{'-' if stem == 'gpu' else 'x'}{size}" for size in nearest(sizes, count or 0))
         raise InputError(f"no machine type has {count} of {stem}; the nearest: {options}")
-    facts = shared_facts(variants_named(catalog, stem))
+    variants = variants_named(catalog, stem)  # `mi300x` means the product of that very name, not its special editions.
+    facts = shared_facts([row for row in variants if "".join(words(row["name"])) == stem] or variants)
     return _devices(catalog, facts, f"{stem}x{count}" if count else stem, count or 1) if "kind" in facts else None
 
 

@@ -26,7 +26,9 @@ def tpu_request(catalog: Catalog, name: str, naming: str) -> Entry | None:
     unit = 1 if naming == "chips" else _cores(catalog, generation)
     chips, rest = divmod(int(found[2]), unit) if found[2] else (generation.default, 0)
     if not rest and (shapes := generation.shapes_of(chips)):
-        return slice_entry(catalog, generation, shapes[0])
+        # `v5lite-N` is what the single-host label yields.
+        single = [m for m in generation.machines_for(chips) if found[1] == "v5lite" and m["label"].endswith("device")]
+        return slice_entry(catalog, generation, shapes[0], single[0] if single else None)
     options = " or ".join(f"{found[1]}-{n * unit} ({plural(n, 'chip')})" for n in nearest(generation.counts(), chips))
     message = f"there is no {name}; the nearest: {options}"
     if unit > 1:

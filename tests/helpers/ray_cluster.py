@@ -16,7 +16,10 @@ from pathlib import Path
 SET_FLAGS, UP = 0x8914, 0x1
 SABOTAGE = {
     "lacking": "import sys; sys.modules['hwdetect'] = None",
-    "dying": "import os, sys, time\nif 'doctor' in sys.orig_argv: os.kill(int(os.environ['RAY_RAYLET_PID']), 9); time.sleep(60)",
+    "dying": "import psutil, sys\n"
+    "if 'doctor' in sys.orig_argv:\n"
+    "    worker, raylet = psutil.Process().parents()[:2]; assert raylet.name() == 'raylet'\n"
+    "    raylet.kill(); worker.kill()",
 }
 
 # Tunnel modules put inert devices into every namespace; without an address they lead nowhere.

@@ -43,7 +43,7 @@ def _probe_for(survey: Survey, function: Function) -> str | None:
         if kinds or instinct or function.cls.startswith(DISPLAY):
             return GPU_PROBES[vendor]
     if kinds or function.cls.startswith(ACCELERATOR):
-        return "gaudi" if vendor == "1da3" else "table"
+        return NPU_PROBES.get(vendor, "table")
     return None
 
 

@@ -41,7 +41,7 @@ def probe(survey: Survey, functions: list[Function]) -> Found:
     left = [number for number in host.numbered(NODE) if number not in taken]
     rest = untied_devices(survey, untied, NODE, left, manager)
     devices += [device._replace(index=left[i]) if i < len(left) else device for i, device in enumerate(rest)]
-    version = host.read("/usr/local/Ascend/driver/version.info", _parse_version, restricted=True, newline=False)
+    version = host.read("/usr/local/Ascend/driver/version.info", _parse_version, restricted=True)
     return Found(survey.mask(MOUNTED, devices), version)
 
 

@@ -160,14 +160,13 @@ def in_state(device: Accelerator, state: State, reason: str | None, source: str)
     return device._replace(state=state, reason=reason, sources={**device.sources, "state": source})
 
 
+def without_figures(card: Accelerator) -> Accelerator:
+    sources = {key: text for key, text in card.sources.items() if key not in ("memory_bytes", "peak_tflops")}
+    return card._replace(
+        memory_bytes=None, memory_bandwidth_gb_per_s=None, peak_tflops={}, compute_units=None, sources=sources
+    )
+
+
 def part_of(card: Accelerator, suffix: str, partition: str) -> Accelerator:
     """A share of a card keeps its identity and place, and none of its figures."""
-    return card._replace(
-        id=card.id + suffix,
-        partition=partition,
-        memory_bytes=None,
-        memory_bandwidth_gb_per_s=None,
-        peak_tflops={},
-        compute_units=None,
-        sources={key: text for key, text in card.sources.items() if key not in ("memory_bytes", "peak_tflops")},
-    )
+    return without_figures(card)._replace(id=card.id + suffix, partition=partition)

@@ -8,7 +8,8 @@ from hwdetect.probes.pci import Function
 from hwdetect.probes.vendors.common import Found, Survey, identified, part_of
 
 ZE_AFFINITY_MASK = Grammar("ZE_AFFINITY_MASK", empty_means_all=True, reorders=False)
-INTEGRATED_ADDRESS = "0000:00:02.0"
+INTEGRATED_SLOT = "0000:00:02."
+INTEGRATED_IDS = ("8086:7d55", "8086:64a0")  # They are called Arc, and a guest can have them in any slot.
 
 
 def probe(survey: Survey, functions: list[Function]) -> Found:
@@ -31,7 +32,7 @@ def probe(survey: Survey, functions: list[Function]) -> Found:
 
 def _card(survey: Survey, function: Function) -> Accelerator:
     card = survey.card(function, "gpu", "intel")
-    if function.address == INTEGRATED_ADDRESS and not card.model:
+    if function.id in INTEGRATED_IDS or (function.address.startswith(INTEGRATED_SLOT) and not card.model):
         card = card._replace(integrated=True)
     if broken := survey.broken(card, function, ("i915", "xe")):
         return broken

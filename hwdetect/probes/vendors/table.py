@@ -51,7 +51,7 @@ FAMILIES = {
     ),
     "1eff": Family("rebellions", (), "/dev/rbln{}", (Grammar("RBLN_DEVICES"),)),
 }
-KNOWN_VENDORS = {"10de": "nvidia", "1d0f": "aws", "19e5": "huawei", "1e52": "tenstorrent", "1ae0": "google"}
+KNOWN_VENDORS = {"10de": "nvidia", "1ae0": "google"}
 
 
 def probe(survey: Survey, functions: list[Function]) -> Found:
@@ -72,6 +72,8 @@ def _family(survey: Survey, family: Family, functions: list[Function]) -> list[A
             nodes[address] = number, layout.node.format(number)
     devices, untied = [], []
     for function in functions:
+        if family.untied_node and survey.host.exists(f"{function.folder}/physfn"):
+            continue  # A virtual function on its own host has no node of this kind.
         card = survey.card(function, "npu", family.vendor)
         if broken := survey.broken(card, function):
             devices.append(broken)

@@ -31,6 +31,8 @@ def _chip(survey: Survey, functions: list[Function], accel: dict[str, str], chip
         if nodes and host.exists("/dev/vfio/vfio") and not host.exists("/sys/bus/pci/drivers"):
             return survey.grant(chip, *nodes)
         return in_state(chip, "no_driver", "no driver is bound", f"{first.folder}/driver")
+    if survey.driver(first) == "pci-stub":
+        return in_state(chip, "no_driver", "bound to pci-stub, which gives no compute access", f"{first.folder}/driver")
     if is_off_the_bus(host, first.address):
         return in_state(chip, "failed", "it no longer answers on the PCI bus", f"{first.folder}/config")
     if all(paths):

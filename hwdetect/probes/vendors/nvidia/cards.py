@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from hwdetect.model import Accelerator
 from hwdetect.probes.pci import ADDRESS, DEVICES, Function, address_key
 from hwdetect.probes.vendors import is_tegra
-from hwdetect.probes.vendors.common import Survey, identified, in_state, noted, part_of
+from hwdetect.probes.vendors.common import Survey, identified, in_state, noted, part_of, without_figures
 from hwdetect.probes.vendors.nvidia.driver import PROC, Information, parse_information
 from hwdetect.registry.devices import by_name, facts_for_name, split_partition
 
@@ -24,13 +24,14 @@ def read_gpus(survey: Survey, functions: list[Function]) -> list[Gpu]:
     on_bus = {function.address: function for function in functions}
     gpus: list[Gpu] = []
     waiting = []
+    shared = [CONTROL, *filter(host.exists, ["/dev/nvidia-uvm"])]  # The latter can be made on first use.
     for address in sorted({*on_bus, *listed}, key=address_key):
         path = f"{PROC}/gpus/{address}/information"
         info = (host.read(path, parse_information, expected=True) if address in listed else None) or Information()
         function = on_bus.get(address) or Function(address, "10de:", "")
         device = identify(survey, function, info.name, path)._replace(uuid=info.uuid)
         if info.minor is not None:
-            device = survey.grant(device, NODE.format(info.minor), CONTROL)
+            device = survey.grant(device, NODE.format(info.minor), *shared)
         broken = survey.broken(device, function, ("nvidia",)) if address in on_bus else None
         if on_bus and not host.exists(f"{DEVICES}/{address}"):
             broken = in_state(device, "failed", "the driver knows it, but it is not on the PCI bus", DEVICES)
@@ -61,10 +62,12 @@ def identify(survey: Survey, function: Function, name: str | None, source: str) 
 def with_name(survey: Survey, device: Accelerator, name: str | None, source: str) -> Accelerator:
     if not name:
         return device
-    if not device.variant:
-        facts = facts_for_name(survey.catalog, name)
-        if facts.get("vendor") == "nvidia" and device.model in (None, facts.get("model")):
-            device = identified(device, facts, f"registry ← name {name!r}")
+    own_name = survey.catalog.variants.get(device.variant or "", {}).get("name")
+    facts = {} if name == own_name else facts_for_name(survey.catalog, name)
+    if not device.variant and facts.get("vendor") == "nvidia" and device.model in (None, facts.get("model")):
+        device = identified(device, facts, f"registry ← name {name!r}")
+    elif device.model and device.model == facts.get("model") and facts.get("variant") not in (None, device.variant):
+        device = without_figures(device)._replace(variant=None)  # The id and the name disagree about the variant.
     if split := split_partition(name):  # A vGPU keeps its parent's PCI id.
         device = identified(part_of(device, "", split[1]), {"memory_bytes": split[2] or None}, "the profile's name")
     return noted(device._replace(name=name), name=source)

@@ -8,7 +8,13 @@ from hwdetect.text import natural, parse_fields
 
 PROC = "/proc/driver/nvidia"
 LIBRARY = "libnvidia-ml.so"
-LIBRARY_FOLDERS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/lib")
+LIBRARY_FOLDERS = (
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/aarch64-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/local/nvidia/lib64",
+)
 VERSION = r"[0-9]{1,4}(?:\.[0-9]{1,4}){1,2}"
 
 

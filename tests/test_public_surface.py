@@ -1,0 +1,85 @@
+"""What programs and stored files rely on. Lines may be added to stored/surface.txt, but never changed or removed."""
+
+import inspect
+import json
+
+import jsonschema
+import pytest
+from fixtures.hosts import HOSTS
+from helpers.product import PROJECT, cli, ids
+
+import hwdetect
+from hwdetect.checks import CHECKS
+from hwdetect.cli import COMMANDS, build_parser
+from hwdetect.fleet.comparison import Comparison, Difference, Group, Problem, SharedFinding
+from hwdetect.selftest import DeviceResult, Selftest, Step
+
+STORED = PROJECT / "tests/stored"
+SCHEMA = json.loads((PROJECT / "hwdetect/report.schema.json").read_text())
+
+
+def keys(value, path):
+    if isinstance(value, list) and value:
+        return keys(value[0], f"{path}[]")
+    if not isinstance(value, dict) or path.endswith(("machine", "tflops", "node_selector", "paths", "entries[]")):
+        return set()
+    return {line for key, item in value.items() for line in (f"{path}.{key}", *keys(item, f"{path}.{key}"))}
+
+
+def surface(root):
+    lines = {f"check {check.id}" for check in CHECKS}
+    for name in hwdetect.__all__:
+        public = getattr(hwdetect, name)
+        lines.add(f"python {name}")
+        if inspect.isfunction(public):
+            for p in inspect.signature(public).parameters.values():
+                default = "" if p.default is p.empty else f"={p.default!r}"
+                lines.add(f"python {name}({'*, ' * (p.kind is p.KEYWORD_ONLY)}{p.name}{default})")
+        else:
+            lines |= {f"python {name}.{member}" for member in vars(public) if not member.startswith("_")}
+    for command in (None, *COMMANDS):
+        flags = (flag for action in build_parser(command)._actions for flag in action.option_strings)
+        lines |= {f"flag {command or 'hwdetect'} {flag}" for flag in flags}
+    for name, definition in {"report": SCHEMA, **SCHEMA["$defs"]}.items():
+        lines |= {f"json {name}.{key}" for key in definition["properties"]}
+    for command in (["lookup", "l4"], ["plan"], ["run", "--dry-run"], ["doctor"], ["require"], ["topo"]):
+        lines |= keys(cli(*command, "--json", root=root).json, f"json {command[0]}")
+    for record in (Comparison, Group, Difference, SharedFinding, Problem, Selftest, DeviceResult, Step):
+        lines |= {f"json {record.__name__}.{field}" for field in record._fields}
+    return lines
+
+
+def test_names_flags_and_keys(named):
+    assert surface(named("container")) == set((STORED / "surface.txt").read_text().splitlines())
+
+
+def test_no_module_shadows_a_public_name():
+    assert not {path.stem for path in (PROJECT / "hwdetect").iterdir()} & set(hwdetect.__all__)
+
+
+@pytest.mark.parametrize("name", [*HOSTS, None])
+def test_reports_fit_the_schema(named, name):
+    jsonschema.Draft202012Validator.check_schema(SCHEMA)
+    report = cli("--json", "--explain", root=name and named(name)).json
+    jsonschema.validate(report, SCHEMA)
+    assert set(report) == set(SCHEMA["properties"])
+    assert all(set(device) == set(SCHEMA["$defs"]["Accelerator"]["properties"]) for device in report["accelerators"])
+
+
+def test_version_1_files_still_open(monkeypatch):
+    """Written from the synthetic host `mig` by the first release. Never regenerate them."""
+    assert ids(hwdetect.detect(STORED / "capture-1.tar.gz").usable) == ["0000:07:00.0/mig2.0"]
+    assert cli("fleet", "--json", STORED / "doctor-1.json", STORED / "capture-1.tar.gz").json["ok"]
+    jsonschema.validate(json.loads((STORED / "doctor-1.json").read_text())["machine"], SCHEMA)
+    monkeypatch.setenv("HWDETECT_REGISTRY", str(STORED / "registry-1.json"))
+    assert hwdetect.lookup("10de:3ffe").peak_tflops == {"bf16": 100}
+
+
+def test_the_manual_names_every_check_and_flag():
+    manual = "".join(path.read_text() for path in (PROJECT / "docs").glob("*.md"))
+    wanted = [
+        line.split()[-1]
+        for line in (STORED / "surface.txt").read_text().splitlines()
+        if line.startswith(("check", "flag"))
+    ]
+    assert not {word for word in wanted if word not in manual}

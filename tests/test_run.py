@@ -1,0 +1,123 @@
+"""`run` and `bind` on this machine, under real launchers and a real seccomp filter."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from helpers.product import COMMAND, PROJECT, cli, need, python, spawn, tool
+
+from hwdetect import detect, plan
+
+RUN = (COMMAND, "run")
+SHOW = ("sh", "-c", "echo $HWDETECT_RANK $(grep Cpus_allowed_list /proc/self/status | cut -f2)")
+
+
+def planned(ranks):
+    return [f"{rank.rank} {rank.env['HWDETECT_CPUS']}" for rank in plan(detect(), ranks).ranks]
+
+
+@pytest.fixture
+def two_cores():
+    need(len(plan(detect(), 2).ranks[0].cpus) < len(os.sched_getaffinity(0)), "two cores")
+
+
+def test_exit_statuses(tmp_path):
+    (tmp_path / "script").write_text("exit 9")
+    assert spawn(*RUN, "--", tmp_path / "script").status == 126
+    (tmp_path / "script").chmod(0o755)
+    assert spawn(*RUN, "--", tmp_path / "script").status == 9
+    assert spawn(*RUN, "sh", "-c", "kill $$").status == -signal.SIGTERM
+    assert [spawn(*RUN, "--", name).status for name in ("no-such-program", "")] == [127, 127]
+    assert [spawn(*RUN, *words).status for words in ([], ["--frob", "true"], ["--root", "/", "true"])] == [125] * 3
+
+
+@pytest.mark.parametrize("locale", [{}, {"LC_CTYPE": "C"}, {"LANG": "C.UTF-8", "ODD": "\udcff"}])
+def test_the_command_sees_no_trace_of_the_wrapper(locale):
+    def seen(*wrapper):
+        script = "echo $$; grep -E 'Sig(Ign|Blk)' /proc/$$/status; ls /proc/$$/fd; env | grep -av ^HWDETECT_; cat; echo \"$@\""
+        argv, env = [*wrapper, "sh", "-c", script, "sh", "--", "--json", "a b"], {"PATH": os.defpath, **locale}
+        child = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        pid, *rest = child.communicate(b"input\n", timeout=60)[0].splitlines()
+        assert int(pid) == child.pid
+        return sorted(line for line in rest if not line.isdigit() or int(line) < 3)
+
+    assert seen(*RUN, "--") == seen()
+
+
+def test_one_line_or_none_and_a_closed_stderr_is_no_obstacle():
+    assert spawn(*RUN, "true").err.count("\n") == 1 and spawn(*RUN, "--quiet", "true").err == ""
+    assert (
+        spawn("sh", "-c", f"'{COMMAND}' run echo started 2>&-; '{COMMAND}' run echo again 2>/dev/full").out
+        == "started\nagain\n"
+    )
+
+
+def test_garbled_rank_launches_unless_strict():
+    env = {"LOCAL_RANK": "x"}
+    done = spawn(*RUN, "echo", "started", env=env)
+    assert done.out == "started\n" and "LOCAL_RANK" in done.err
+    assert spawn(*RUN, "--strict", "echo", "started", env=env)[:2] == (125, "")
+
+
+def test_refused_memory_policy_matters_only_if_it_was_asked_for():
+    need(detect().numa, "a kernel with NUMA")
+    confined = (sys.executable, PROJECT / "tests/helpers/refuse_memory_policy.py", COMMAND)
+    assert spawn(*confined, "run", "--strict", "--quiet", "echo", "started") == (0, "started\n", "")
+    asked = spawn(*confined, "run", "--memory", "bind", "echo", "started")
+    assert asked.out == "started\n" and "CAP_SYS_NICE" in asked.err
+    assert spawn(*confined, "run", "--memory", "bind", "--strict", "true").status == 125
+    assert spawn(*confined, "doctor", "--json", "--only", "memory-policy").json["checks"][0]["status"] == "info"
+
+
+def test_mpirun(two_cores):
+    options = ("--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "--bind-to", "none")
+    done = spawn(tool("mpirun"), *options, "-n", 2, *RUN, "--", *SHOW)
+    assert sorted(done.out.splitlines()) == planned(2), done.err
+
+
+@pytest.mark.skipif(not os.environ.get("HWDETECT_TEST_TORCHRUN"), reason="set HWDETECT_TEST_TORCHRUN to a torchrun")
+def test_torchrun(two_cores):
+    torchrun = shutil.which(os.environ["HWDETECT_TEST_TORCHRUN"])
+    done = spawn(torchrun, "--master-addr", "127.0.0.1", "--nproc-per-node", 2, "--no-python", *RUN, "--", *SHOW)
+    assert sorted(done.out.splitlines()) == planned(2) and "OMP_NUM_THREADS=1" in done.err
+
+
+def test_64_ranks_starting_at_once_agree(named):
+    root = named("h100x8")
+    argv = [*RUN, "--dry-run", "--json", "--root", root, "--env", "LOCAL_WORLD_SIZE=64", "--env"]
+    ranks = [subprocess.Popen([*argv, f"LOCAL_RANK={rank}"], stdout=subprocess.PIPE) for rank in range(64)]
+    cpus = [json.loads(rank.communicate(timeout=200)[0])["cpus"] for rank in ranks]
+    assert cpus == [rank["cpus"] for rank in cli("plan", "--json", "--ranks", 64, root=root).json["ranks"]]
+    assert sorted(sum(cpus, [])) == list(range(224))
+
+
+BIND = """
+import hwdetect, json, os, threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+def state():
+    masks = {tuple(sorted(os.sched_getaffinity(int(thread)))) for thread in os.listdir("/proc/self/task")}
+    return [sorted(masks), hwdetect.cpu_budget(), os.environ.get("HWDETECT_CPUS")]
+states = [state()]
+with hwdetect.bind():
+    states.append(state())
+    with hwdetect.bind():
+        states.append(state())
+    states.append(state())
+print(json.dumps([*states, state()]))
+"""
+
+
+def test_bind_pins_every_thread_twice_over_and_undoes_it(two_cores):
+    mine = plan(detect(), 2).ranks[1]
+    before, *bound, after = python(BIND, LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
+    assert bound == [[[list(mine.cpus)], mine.budget, mine.env["HWDETECT_CPUS"]]] * 3
+    assert after == before == [[sorted(os.sched_getaffinity(0))], max(1, detect().cpu.budget // 2), None]
+
+
+def test_bind_can_be_strict():
+    code = "import hwdetect\ntry: hwdetect.bind(rank=3, ranks=2, strict=True)\nexcept RuntimeError: print('true')"
+    assert python(code)
