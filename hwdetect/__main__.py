@@ -1,5 +1,5 @@
 import sys
 
-from hwdetect.cli import main
+from hwdetect.cli import script
 
-sys.exit(main())
+sys.exit(script())

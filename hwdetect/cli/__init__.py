@@ -1,5 +1,6 @@
 """The command line. Each command is a module with `add_arguments` and `main`, imported only when it runs."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -33,6 +34,13 @@ def build_parser(command: str | None) -> Parser:
     add_shared_options(parser)
     parser.set_defaults(main=module.main)
     return parser
+
+
+def script() -> int:
+    """`main` as a whole process."""
+    status = main()
+    gc.freeze()  # Spares the collections at exit, which would take a tenth of a short command's time.
+    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from hwdetect.model import GIB, Capability
@@ -18,16 +19,27 @@ _registered: list[Variant] = []
 
 
 class Catalog:
+    """The data files are read on first use: a machine without accelerators never needs them."""
+
     def __init__(self, additions: Sequence[Variant] = ()) -> None:
-        self.variants: dict[str, Variant] = {row["variant"]: row for name in FILES for row in data(name)["variants"]}
-        for row in additions:
-            self.variants[row["variant"]] = {**self.variants.get(row["variant"], {}), **row}
-        self._by_pci: dict[str, list[tuple[str, Variant]]] = {}
-        claims = {pci_id: row["variant"] for row in additions for pci_id in row.get("pci_ids") or ()}
+        self._additions = tuple(additions)
+
+    @cached_property
+    def variants(self) -> dict[str, Variant]:
+        variants = {row["variant"]: row for name in FILES for row in data(name)["variants"]}
+        for row in self._additions:
+            variants[row["variant"]] = {**variants.get(row["variant"], {}), **row}
+        return variants
+
+    @cached_property
+    def _by_pci(self) -> dict[str, list[tuple[str, Variant]]]:
+        index: dict[str, list[tuple[str, Variant]]] = {}
+        claims = {pci_id: row["variant"] for row in self._additions for pci_id in row.get("pci_ids") or ()}
         for row in self.variants.values():
             for pci_id in row.get("pci_ids") or ():
-                if claims.get(pci_id, row["variant"]) == row["variant"]:
-                    self._by_pci.setdefault(pci_id[:9], []).append((pci_id[9:], row))
+                if claims.get(pci_id, row["variant"]) == row["variant"]:  # A site's entry takes an id over.
+                    index.setdefault(pci_id[:9], []).append((pci_id[9:], row))
+        return index
 
     def with_pci_id(self, pci_id: str) -> list[tuple[str, Variant]]:
         """The variants with this 'vendor:device', each after what else it needs: ':subsystem', '/revision' or ''."""
