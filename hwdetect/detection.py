@@ -110,9 +110,13 @@ def _accelerators(survey: Survey) -> tuple[tuple[Accelerator, ...], dict[str, st
         for vendor in {device.vendor for device in found.devices} or {name}:
             if found.driver_version:
                 drivers.setdefault(vendor, found.driver_version)
-    if unknown := [device for device in devices if device.state == "unknown"]:
-        message = f"cannot tell whether {some(d.id for d in unknown)} can be used: {unknown[0].reason}"
-        host.warn("state-unknown", message, unknown[0].sources.get("state", "detection"))
+    unknown = [device for device in devices if device.state == "unknown"]
+    # A card of the accelerator class that no registry knows, such as an FPGA, casts no doubt on the others.
+    foreign = [device for device in unknown if device.kind == "npu" and not device.model]
+    for id, group in (("state-unknown", [d for d in unknown if d not in foreign]), ("device-unknown", foreign)):
+        if group:
+            message = f"cannot tell whether {some(device.id for device in group)} can be used: {group[0].reason}"
+            host.warn(id, message, group[0].sources.get("state", "detection"))
     indices = {d.id: n for group in families(tuple(devices), usable=True) for n, d in enumerate(group)}
     devices.sort(key=lambda device: address_key(device.pci or "ffffffff"))
     return tuple(device._replace(index=indices.get(device.id)) for device in devices), drivers

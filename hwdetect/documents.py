@@ -24,8 +24,10 @@ def parse_json(data: bytes | str) -> Any:
 
 def check_version(document: Any) -> None:
     version = document.get("schema") if isinstance(document, dict) else None
-    if type(version) is not int or version < 1:
+    if version is None:
         raise ValueError(f'it has no format version: expected an object with "schema": {SCHEMA}')
+    if type(version) is not int or version < 1:
+        raise ValueError(f'its "schema" must be a whole number such as {SCHEMA}, not {json.dumps(version)[:40]}')
     if version > SCHEMA:
         raise ValueError(f"its format version is {version} and this hwdetect reads up to {SCHEMA}: upgrade hwdetect")
 
@@ -39,7 +41,7 @@ def check_shape(value: Any, shape: Any, where: str = "") -> None:
         check_shape(value, dict, where)
         for key, item in value.items():
             inner = shape.get(key) or shape.get("*")
-            if inner and item is not None:
+            if inner and item is not None and not (inner is str and type(item) is str):  # Most are text: no call.
                 check_shape(item, inner, f"{where}.{key}" if where else key)
     elif isinstance(shape, list):
         if not isinstance(value, list):

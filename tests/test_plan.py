@@ -84,6 +84,12 @@ def test_unknown_or_forbidden_locality_keeps_the_mask(named, board):
     }
 
 
+def test_an_unknown_card_does_not_trouble_the_plan(board):
+    board.pci("0000:f0:00.0", "1f00:0001", "1200", 1, "fpga")
+    machine = detect(board.path)
+    assert warned(machine) == {"device-unknown"} and not plan(machine).warnings
+
+
 def test_no_rank_lands_on_a_display_gpu(named):
     assert {rank.devices for rank in plan(detect(named("laptop")), 3).ranks} == {("0000:01:00.0",)}
     assert {rank.devices for rank in plan(detect(named("laptop"), env={"CUDA_VISIBLE_DEVICES": ""}), 2).ranks} == {()}

@@ -195,6 +195,7 @@ def test_site_adds_and_corrects(site, root, encoding):
         ({"memory_gib": "8"}, "memory_gib"),
         ({"pci_ids": "3ffe"}, "pci_ids"),
         ({"kind": None}, "kind"),
+        ({"vendor": "nvidia."}, "vendor"),
     ],
 )
 def test_site_mistakes_name_file_entry_and_field(site, eight, change, field):

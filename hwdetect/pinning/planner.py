@@ -15,7 +15,7 @@ from hwdetect.text import format_list, plural, some
 CPU_MODES = ("exclusive", "node", "socket")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 # Detection's warnings that have no bearing on where a rank goes.
-HARMLESS = ("nvml-absent", "site-registry", "cgroup-hidden", "tpu-slice", "jax-disagrees")
+HARMLESS = ("nvml-absent", "device-unknown", "site-registry", "cgroup-hidden", "tpu-slice", "jax-disagrees")
 
 
 class Placement(NamedTuple):

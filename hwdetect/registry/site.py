@@ -24,7 +24,7 @@ FIELDS: dict[str, Any] = {
     "sources": {"*": str},
 }
 REQUIRED = ("variant", "model", "vendor", "kind", "name")
-ID = (r"[a-z0-9][a-z0-9._-]{0,62}", "letters, digits, dots and dashes")
+ID = (r"[a-z0-9]([a-z0-9._-]{0,61}[a-z0-9])?", "an id of letters and digits, with dots or dashes between")
 FORMS = {
     **dict.fromkeys(("variant", "model", "vendor", "architecture", "target"), ID),
     "kind": ("gpu|tpu|npu", "gpu, tpu or npu"),
@@ -73,7 +73,7 @@ def _normal(field: str, value: Any) -> Any:
     if field not in FIELDS:
         from difflib import get_close_matches
 
-        raise ValueError(f"no such field; did you mean {' or '.join(get_close_matches(field, FIELDS, 2, 0))}?")
+        raise ValueError(f"no such field; use {' or '.join(get_close_matches(field, FIELDS, 1)) or ', '.join(FIELDS)}")
     if value is None:
         return None
     if field == "compute_capability":
