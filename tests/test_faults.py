@@ -16,6 +16,8 @@ from hwdetect.options import Options
 from hwdetect.pinning.own_rank import Request, place
 
 COMMANDS = [["--explain"], ["doctor"], ["topo"], ["plan"], ["run", "--dry-run"], ["require"], ["export", "prometheus"]]
+# The builder writes these alike for every host, so they are broken only in hosts whose layouts differ.
+COMMON, WHOLE = r"/sys/devices/system/|/sys/devices/pci.*/infiniband", ("container", "gb200", "gvisor", "laptop")
 UNKNOWN = (None, [], "partition")  # The last is a partition whose mode is unknown.
 # Nothing tells these files' absence from a host that never had them.
 MAY_BE_ABSENT = (
@@ -69,6 +71,8 @@ def test_no_wrong_fact_without_a_warning(tmp_path, name):
         f"/.hwdetect/{s}.json" for s in recording.answers
     }
     assert len(paths) > 10
+    if name not in WHOLE:
+        paths = {path for path in paths if not re.match(COMMON, path)}
     silent = []
     for path in sorted(paths):
         file = root.path / path[1:]

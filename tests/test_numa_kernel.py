@@ -59,8 +59,8 @@ def test_policies_over_several_nodes(guest):
 
 
 def test_cpuset_that_forbids_the_gpus_node(guest):
-    script = """cd /sys/fs/cgroup; mkdir job; echo 0-3 >job/cpuset.cpus; echo 2 >job/cpuset.mems; echo $$ >job/cgroup.procs
-        export CUDA_VISIBLE_DEVICES=3; run; run --strict || echo $?"""
+    script = """cd /sys/fs/cgroup; mkdir job; echo 0-3 >job/cpuset.cpus; echo 2 >job/cpuset.mems
+        echo $$ >job/cgroup.procs; export CUDA_VISIBLE_DEVICES=3; run; run --strict || echo $?"""
     assert guest(script) == ["0-3 prefer:2 N2", "125"]
 
 

@@ -29,11 +29,8 @@ HEAVY = {
 
 
 def imported(code):
-    return set(
-        python(
-            f"import sys\nbefore = set(sys.modules)\n{code}\nprint(str(list(set(sys.modules) - before)).replace(chr(39), chr(34)))"
-        )
-    )
+    report = "new = list(set(sys.modules) - before)\nimport json\nprint(json.dumps(new))"
+    return set(python(f"import sys\nbefore = set(sys.modules)\n{code}\n{report}"))
 
 
 def test_importing_loads_nothing_else():
