@@ -74,6 +74,13 @@ def test_nothing_identifying_is_kept(board, tmp_path):
     assert "both 565.57.01" in cli("doctor", root=archive).words
 
 
+def test_a_root_with_only_the_old_mount_table(root, tmp_path):
+    root.cgroup({"job": {"cpu.max": "400000 100000"}})
+    root.remove("proc/self/mountinfo")
+    replayed = detect(captured(root, tmp_path))
+    assert (replayed.cpu.quota, replayed.warnings) == (4, ())
+
+
 def test_amd_serials_are_replaced_consistently(named, tmp_path):
     archive = captured(named("mi300x"), tmp_path, "host.tar.xz", ROCR_VISIBLE_DEVICES="GPU-a1b2c3d400000005")
     assert states(detect(archive)).index("usable") == 5 and str(0xA1B2C3D400000005) not in everything_in(archive)

@@ -58,6 +58,12 @@ def test_outside_text_stays_text(hostile, tmp_path):
     assert not (tmp_path / "pwned").exists()
 
 
+def test_many_like_warnings_are_folded(board):
+    for address in HGX:
+        board.files(board.devices[address], numa_node="?")
+    assert "and 5 more of this kind" in cli(root=board).words
+
+
 def test_paths(named, root):
     paths = cli("topo", "--json", root=named("h100x8")).json["paths"][HGX[0]]
     assert [paths[end] for end in (HGX[0], HGX[7], "mlx5_0", "mlx5_1", "mlx5_4")] == ["LOC", "NVL", "PIX", "PHB", "SYS"]

@@ -37,8 +37,9 @@ def capture(host: Host, options: Options, name: str) -> bytes:
         recorder.ask(source, {})
     if recording.environment.pop("LD_LIBRARY_PATH", None) and "nvidia" in machine.drivers:
         _add_library(recording, driver.library_version(host))
+    anonymiser = Anonymiser(recording, machine)  # It reads through the recording, so before files are made up.
     _add_process(recording)
-    tar = _pack(Anonymiser(recording, machine))
+    tar = _pack(anonymiser)
     module = COMPRESSIONS.get(name.rpartition(".")[2].lower(), "gzip")
     return bytes(__import__(module).compress(tar)) if module else tar
 

@@ -46,16 +46,8 @@ def device_visibility(e: Evidence) -> Verdict:
         return skip(f"{message}; {_listed(unknown)}")
     if not intended and (masked and not e.usable() or faults and e.usable()):
         name = variables[0] if variables else faults[0].source
-        count = sum(
-            d.state in ("usable", "masked") for d in next((g for g in groups if masked and masked[0] in g), groups[0])
-        )
-        numbers = ",".join(map(str, range(count))) if count <= 8 else f"0 to {count - 1}"
-        renumbered = any(device.state == "not_granted" for device in bound)
-        if name in ("HABANA_VISIBLE_MODULES", "NEURON_RT_VISIBLE_CORES", "FURIOSA_DEVICES"):
-            fix = f"Correct {name}, which does not count devices from 0, or unset it."
-        else:
-            use = "The container renumbers its devices from 0: use" if renumbered else "Use"
-            fix = f"{use} {numbers} in {name}, or unset it."
+        family = next((group for group in groups if any(device in masked for device in group)), groups[0])
+        fix = _mask_fix(name, family)
         detail = "".join(f"; {fault.message.partition(': ')[2]}" for fault in faults[:2])
         return Verdict("warn" if e.usable() else "fail", message + detail, fix, "script")
     if e.usable():
@@ -68,6 +60,16 @@ def device_visibility(e: Evidence) -> Verdict:
         )
         return Verdict("info", f"{message}; {refused[0].reason}", fix, "pod")
     return skip(message)
+
+
+def _mask_fix(name: str, family: list[Accelerator]) -> str:
+    if name in ("HABANA_VISIBLE_MODULES", "NEURON_RT_VISIBLE_CORES", "FURIOSA_DEVICES"):
+        return f"Correct {name}, which does not count devices from 0, or unset it."
+    count = sum(device.state in ("usable", "masked") for device in family)
+    numbers = ",".join(map(str, range(count))) if count <= 8 else f"0 to {count - 1}"
+    renumbered = any(device.state == "not_granted" for device in family)
+    use = "The container renumbers its devices from 0: use" if renumbered else "Use"
+    return f"{use} {numbers} in {name}, or unset it."
 
 
 def _variable(e: Evidence, device: Accelerator) -> str | None:

@@ -4,7 +4,8 @@ from hwdetect.checks.evidence import Evidence
 from hwdetect.checks.finding import Verdict, check, ok, skip
 from hwdetect.checks.software import numbers, versions
 from hwdetect.model import GIB
-from hwdetect.pinning.planner import THREAD_VARIABLES, choose_devices
+from hwdetect.pinning.devices import choose_devices
+from hwdetect.pinning.planner import THREAD_VARIABLES
 from hwdetect.pinning.shares import Cores
 from hwdetect.probes.limits import NO_LIMIT
 from hwdetect.text import format_list, format_size, plural, some

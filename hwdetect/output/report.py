@@ -46,7 +46,7 @@ def show_report(machine: Machine, explain: bool) -> None:
         "NUMA": _numa(machine),
         "Network": _network(machine),
         "JAX": _jax(machine),
-        "Warnings": (line((warning.message, "yellow")) for warning in machine.warnings),
+        "Warnings": _warnings(machine),
     }
     terminal.rows((label * (not n), text) for label, lines in sections.items() for n, text in enumerate(lines))
     if explain:
@@ -161,6 +161,13 @@ def _jax(machine: Machine) -> Iterator[Part]:
     if jax := machine.jax:
         kinds = grouped(jax.devices, lambda device: (device.platform, device.kind))
         yield f"{jax.version}: " + ", ".join(f"{len(group)} × {group[0].kind} ({group[0].platform})" for group in kinds)
+
+
+def _warnings(machine: Machine) -> Iterator[Part]:
+    for group in grouped(machine.warnings, lambda warning: warning.id):
+        yield from ((warning.message, "yellow") for warning in group[:3])
+        if group[3:]:
+            yield f"and {len(group) - 3} more of this kind; --json has them all"
 
 
 def _explanations(machine: Machine) -> Iterator[Row]:

@@ -9,9 +9,10 @@ from hwdetect.errors import InputError, describe
 from hwdetect.host import Host
 from hwdetect.model import Accelerator, Cpu, Machine, Notice
 from hwdetect.options import Options
+from hwdetect.pinning.devices import assign_devices, choose_devices
 from hwdetect.pinning.launchers import Env, Rank, overridden, read_rank
 from hwdetect.pinning.memory import MemoryPolicy
-from hwdetect.pinning.planner import Placement, Planner, assign_devices, choose_devices, exported
+from hwdetect.pinning.planner import Placement, Planner, exported
 from hwdetect.text import parse_list
 
 SHARE = "HWDETECT_SHARE"  # The launcher's rank and the rank in effect, when the exported facts were worked out.

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hwdetect.errors import InputError, one_of
-from hwdetect.model import Accelerator, Ids, Machine, Notice, document, families, is_incidental
+from hwdetect.model import Accelerator, Ids, Machine, Notice, document
 from hwdetect.paths import NearestNics
-from hwdetect.pinning.launchers import MAX_RANKS
+from hwdetect.pinning.devices import assign_devices, choose_devices
 from hwdetect.pinning.memory import POLICIES, MemoryChooser, MemoryPolicy
 from hwdetect.pinning.shares import Cores, in_blocks
-from hwdetect.text import format_list, plural, some
+from hwdetect.text import format_list
 
 CPU_MODES = ("exclusive", "node", "socket")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
@@ -64,35 +64,6 @@ def plan(
         ranks = max(1, len(pool) // (devices_per_rank or 1))
     placements = planner.place(assign_devices(pool, ranks, devices_per_rank))
     return Plan(tuple(placements), planner.warnings())
-
-
-def choose_devices(machine: Machine, wanted: Sequence[int | str] | None = None) -> list[Accelerator]:
-    """The devices that ranks are spread over: one vendor and kind, and never a display GPU unless it is named."""
-    family = next(iter(families(machine.accelerators, usable=True)), [])
-    if not wanted:
-        return [device for device in family if not is_incidental(device)]
-    chosen = []
-    for name in (str(entry).strip().lower() for entry in ([wanted] if isinstance(wanted, str) else wanted)):
-        found = [device for device in family if str(device.index) == name] or [
-            device
-            for device in machine.usable
-            if name in (device.id, device.id.removeprefix("0000:"))
-            or (len(name) > 4 and (device.uuid or "").lower().startswith(name))
-        ]
-        if len(found) != 1:
-            usable = some(f"{device.index} ({device.id})" for device in family) or "none"
-            raise InputError(f"device {name!r} names {plural(len(found), 'usable device')}; usable: {usable}")
-        chosen += found
-    return chosen
-
-
-def assign_devices(pool: list[Accelerator], ranks: int, per_rank: int | None) -> list[list[Accelerator]]:
-    if not 1 <= ranks <= MAX_RANKS:
-        raise InputError(f"the number of ranks must be from 1 to {MAX_RANKS}, not {ranks}")
-    if per_rank is not None and per_rank < 1:
-        raise InputError(f"devices per rank must be at least 1, not {per_rank}")
-    each = min(per_rank or (len(pool) if ranks == 1 else 1), len(pool))
-    return [[pool[(rank * each + n) % len(pool)] for n in range(each)] for rank in range(ranks)]
 
 
 class Planner:
