@@ -61,7 +61,15 @@ def test_jax_gives_the_capability_of_an_unknown_gpu(root):
     assert detect(root.path, jax=True).usable[0].compute_capability == (13, 1)
 
 
-def test_jax_target():
+def test_jax_target_is_the_default_device():
+    assert python("import hwdetect, json; print(json.dumps(hwdetect.jax_target().kind))") == "cpu"
+
+
+def test_jax_target_honours_an_abstract_mesh():
+    import jax
+
+    if not hasattr(jax.sharding, "AbstractDevice"):
+        pytest.skip("this JAX has no abstract devices")
     code = """
 import hwdetect, inspect, jax, json
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
@@ -71,11 +79,10 @@ def target(kind, platform):
     with use_abstract_mesh(AbstractMesh((1,), ("x",), abstract_device=device)):
         entry = hwdetect.jax_target()
     return entry.kind, entry.model, entry.target, entry.count
-print(json.dumps([hwdetect.jax_target().kind, target("TPU7x", "tpu"), target("NVIDIA L4", "cuda"),
+print(json.dumps([target("TPU7x", "tpu"), target("NVIDIA L4", "cuda"),
                   target("gfx950:sramecc+", "rocm"), target("NVIDIA Next", "cuda")]))
 """
     assert python(code) == [
-        "cpu",
         ["tpu", "tpu7x", None, 1],
         ["gpu", "l4", "sm_89", 1],
         ["gpu", None, "gfx950", 1],

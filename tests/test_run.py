@@ -46,7 +46,7 @@ def test_the_command_sees_no_trace_of_the_wrapper(locale):
         assert int(pid) == child.pid
         return sorted(line for line in rest if not line.isdigit() or int(line) < 3)
 
-    assert seen(*RUN, "--") == seen()
+    assert seen(*RUN, "--") == seen("/usr/bin/env")
 
 
 def test_one_line_or_none_and_a_closed_stderr_is_no_obstacle():
