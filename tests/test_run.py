@@ -38,8 +38,8 @@ def test_exit_statuses(tmp_path):
 @pytest.mark.parametrize("locale", [{}, {"LC_CTYPE": "C"}, {"LANG": "C.UTF-8", "ODD": "\udcff"}])
 def test_the_command_sees_no_trace_of_the_wrapper(locale):
     def seen(*wrapper):
-        script = "echo $$; grep -E 'Sig(Ign|Blk)' /proc/$$/status; ls /proc/$$/fd;"
-        script += 'env | grep -av ^HWDETECT_; cat; echo "$@"'
+        script = 'echo $$; ls /proc/$$/fd; env | grep -av ^HWDETECT_; cat; echo "$@";'
+        script += "exec grep -E 'Sig(Ign|Blk)' /proc/self/status"  # The shell itself blocks signals while it forks.
         argv, env = [*wrapper, "sh", "-c", script, "sh", "--", "--json", "a b"], {"PATH": os.defpath, **locale}
         child = subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         pid, *rest = child.communicate(b"input\n", timeout=60)[0].splitlines()
