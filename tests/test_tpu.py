@@ -60,7 +60,8 @@ def test_the_bus_outranks_the_table(root):
 @pytest.mark.parametrize(
     "env, topology, warns",
     [
-        ({"TPU_ACCELERATOR_TYPE": "v5p-512"}, "4x8x8", False),
+        ({"TPU_ACCELERATOR_TYPE": "v5p-512"}, "4x8x8", True),
+        ({"TPU_ACCELERATOR_TYPE": "v5p-128"}, "4x4x4", False),
         (
             {"TPU_ACCELERATOR_TYPE": "v5p-512", "TPU_HOST_BOUNDS": "2,2,16", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"},
             "4x4x16",

@@ -80,7 +80,7 @@ def read_stream(stream: IO[bytes], source: str) -> Iterator[Item]:
             del pending[key]
         elif pieces.length >= MAX_REPORT_CHARACTERS:
             yield Problem(pieces.source, f"it is beyond the limit of {MAX_REPORT_CHARACTERS >> 20} MiB for one report")
-            return
+            del pending[key]
     for pieces in pending.values():
         yield from pieces.damaged()
     # With a report from one task of each host, the numbers go up in steps.

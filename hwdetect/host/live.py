@@ -36,7 +36,7 @@ class Live(System):
             thread = threading.Thread(target=attempt, daemon=True)
             try:
                 thread.start()
-            except RuntimeError:  # At the process limit, or after an earlier seccomp profile refused clone3.
+            except RuntimeError:  # No thread can start, as at the process limit.
                 attempt()
             else:
                 thread.join(DRIVER_FILE_SECONDS)

@@ -41,6 +41,9 @@ def read_slice(host: Host, chips: list[Accelerator], metadata: bool) -> Slice | 
     shape = shape[:2] if len(usual) == 2 and shape[2:] == (1,) else shape  # Bounds always have three axes.
     if not shape_source:
         shape, shape_source = usual, "the most cube-like shape of that size"
+        if generation and len(generation.shapes_of(count)) > 1:
+            message = f"{name} comes in several shapes and none is stated, so {format_shape(usual)} is assumed"
+            host.warn("tpu-slice", message, source)
     elif prod(shape or (0,)) != count or len(shape) != len(usual or shape):
         host.warn("tpu-slice", f"the topology in {shape_source} does not fit the slice {name}", shape_source)
         shape = ()
